@@ -1,0 +1,41 @@
+"""Every error that Strata raises on purpose. A message is one line: the cause, then the remedy."""
+
+
+class StrataError(Exception):
+    """Base of all errors below."""
+
+
+class OptionError(StrataError, ValueError):
+    """An engine option is invalid, or asks for more than the device has."""
+
+
+class ModelError(StrataError):
+    """The model is missing, damaged or unsupported."""
+
+
+class RequestError(StrataError, ValueError):
+    """A request is invalid. The engine is unaffected."""
+
+
+class ContextLengthError(RequestError):
+    """The prompt does not fit in the context."""
+
+
+class BusyError(StrataError):
+    """The queue of waiting requests is full."""
+
+
+class DeviceError(StrataError):
+    """The device cannot be used, or failed."""
+
+
+class DeviceLostError(DeviceError):
+    """The driver reported the device lost."""
+
+
+class WindowTimeoutError(DeviceError):
+    """The device made no progress within its deadline."""
+
+
+class WorkerDiedError(DeviceError):
+    """The process that owns the device ended."""

@@ -1,0 +1,1 @@
+"""Private. Text in and out: tokenizer, chat template, streamed decoding."""

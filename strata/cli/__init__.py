@@ -1,0 +1,1 @@
+"""Private. The `strata-serve` and `strata` commands."""

@@ -1,0 +1,1 @@
+"""Private. The scheduler and the supervisor behind `strata.Engine`."""

@@ -1,0 +1,1 @@
+"""Private. Which experts sit on the device, and the tasks that bring them there."""

@@ -1,0 +1,1 @@
+"""Private. One file per architecture."""

@@ -1,0 +1,1 @@
+"""Private. The kernel catalogue, launch geometry and the operations that models are written in."""

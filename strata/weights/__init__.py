@@ -1,0 +1,1 @@
+"""Private. GGUF files: headers, shards, direct reads, download and conversion."""

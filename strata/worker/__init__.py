@@ -1,0 +1,1 @@
+"""Private. The disposable process that owns a device."""

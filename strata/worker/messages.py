@@ -1,0 +1,116 @@
+"""What the engine and a worker say to each other.
+
+The engine sends `Load`, then one `Window` at a time. The worker answers with any number of
+`Loading` or `Beat`, then `Ready`, `Picked` or `Failed`. After `Failed` it exits.
+"""
+
+import msgspec
+
+PAGE_TOKENS = 64
+MAX_DECODE_ROWS = 8
+MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 300
+
+
+class Load(msgspec.Struct, tag=True, frozen=True):
+    path: str
+    device: str
+    threads: int | None  # None: one per physical core
+    max_context: int
+    prefill: int | None  # None: auto
+    expert_cache: int | None  # None: auto
+    window_timeout: float  # seconds without progress
+    sequences: int = 1
+
+
+class Span(msgspec.Struct, array_like=True, frozen=True):
+    """Consecutive tokens of one sequence."""
+
+    sequence: int  # below Load.sequences
+    start: int  # position of tokens[0]
+    tokens: list[int]
+    first_page: int  # the sequence's page table changes from this entry on...
+    pages: list[int]  # ...to these pages, each below Ready.pages. Usually empty
+
+
+class Sampler(msgspec.Struct, array_like=True, frozen=True):
+    """How to choose a token. The defaults take the best one."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0: all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # 64 bits, unsigned
+    repetition_penalty: float = 1.0  # on the prompt and the output
+    presence_penalty: float = 0.0  # on the output
+    frequency_penalty: float = 0.0  # on the output
+    prompt_length: int = 0  # where the output starts
+    biases: list[tuple[int, float]] = []  # (token, added to its logit); distinct tokens
+    top_logprobs: int = 0
+
+
+class Pick(msgspec.Struct, array_like=True, frozen=True):
+    """Asks for the token that follows one row of a window."""
+
+    row: int  # counted through all spans
+    sampler: Sampler
+    forced: int | None = None  # score this token instead of choosing one
+    mask: bytes | None = None  # bit t % 8 of byte t // 8 is set if token t is allowed
+
+
+class Window(msgspec.Struct, tag=True, frozen=True):
+    """A prompt chunk (one span, up to Ready.prefill rows) or a decode step (up to MAX_DECODE_ROWS)."""
+
+    prompt: bool
+    spans: list[Span]
+    picks: list[Pick]
+
+
+class Loading(msgspec.Struct, tag=True, frozen=True):
+    stage: str  # "kernels" (a count) or "weights" (bytes)
+    done: int
+    total: int
+
+
+class Note(msgspec.Struct, tag=True, frozen=True):
+    """A line for the engine's log, at any time."""
+
+    level: int  # of the logging module
+    text: str
+
+
+class Ready(msgspec.Struct, tag=True, frozen=True):
+    device: str  # its name, for people
+    prefill: int
+    pages: int
+    experts: int  # in the model, over all layers
+    expert_slots: int
+    weight_bytes: int  # on the device, slots included
+    kv_bytes: int
+    scratch_bytes: int
+
+
+class Beat(msgspec.Struct, tag=True, frozen=True):
+    """The window in flight has advanced. Sent at most four times per window_timeout, and every second."""
+
+    layer: int
+
+
+class Choice(msgspec.Struct, array_like=True, frozen=True):
+    token: int
+    logprob: float  # of the model's own distribution, before penalties and temperature
+    top: list[tuple[int, float]]
+
+
+class Picked(msgspec.Struct, tag=True, frozen=True):
+    choices: list[Choice]  # one per pick
+    expert_loads: int  # experts read from disk for this window
+
+
+class Failed(msgspec.Struct, tag=True, frozen=True):
+    error: str  # the name of a class in strata._errors
+    message: str
+
+
+ToWorker = Load | Window
+FromWorker = Loading | Note | Ready | Beat | Picked | Failed
