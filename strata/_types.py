@@ -1,0 +1,143 @@
+"""The values that pass through the public interface. Fields may be added, so all are keyword-only."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypedDict
+
+
+class Sampling(TypedDict, total=False):
+    """Options of `Engine.generate` and `Engine.chat`. None is the same as leaving one out."""
+
+    max_tokens: int | None  # default: the rest of the context, to which a larger cap is shortened
+    temperature: float | None  # 0 takes the best token
+    top_k: int | None  # 0: all
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None  # on the prompt and the output
+    presence_penalty: float | None  # on the output
+    frequency_penalty: float | None  # on the output
+    seed: int | None  # default: random
+    logit_bias: Mapping[int, float] | None  # token id: added to its logit
+    stop: str | Sequence[str] | None  # text that ends the output and is left out of it
+    ignore_eos: bool | None  # go on past end-of-turn tokens
+    top_logprobs: int | None  # how many of the likeliest tokens to report at each position
+    allowed_tokens: Collection[int] | None  # choose among these ids only
+    prompt_logprobs: bool | None  # score the prompt, in `PromptToken` events
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Started:
+    """The first event: the request is valid and queued. It does not wait for the device."""
+
+    prompt_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Candidate:
+    """One of the likeliest tokens at a position."""
+
+    id: int
+    logprob: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PromptToken:
+    """With `prompt_logprobs`, one for each token of the prompt, before the output."""
+
+    id: int
+    text: str
+    logprob: float | None  # None for the first token, which nothing predicts
+    top_logprobs: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Token:
+    """A generated token. An end-of-turn token that ends the output is reported too, without text.
+
+    `text` is what became certain with this token: part of a character, or the possible start of a
+    stop string, is held back for a later event. `Engine.token_bytes` gives the token's own bytes.
+    """
+
+    id: int
+    text: str
+    logprob: float  # of the model's own distribution, before penalties and temperature
+    top_logprobs: tuple[Candidate, ...]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Done:
+    """The last event of a request that did not fail."""
+
+    finish_reason: Literal["stop", "length"]
+    text: str  # what was still held back
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_seconds: float  # reading the prompt, which yields the first token; queueing is not counted
+    decode_seconds: float  # the other completion_tokens - 1
+    expert_loads: int  # experts read from disk
+
+
+Event = Started | PromptToken | Token | Done
+
+
+class Generation(AsyncIterator[Event]):
+    """The events of one request, which the first read validates and queues.
+
+    Leaving an `async for` over it, cancelling a read, `aclose()` and dropping it each end the request.
+    To look at an event and go on, use `await anext(generation)`.
+    """
+
+    def __init__(self, events: AsyncGenerator[Event, None]) -> None:
+        self._events = events
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        # Only the loop refers to this generator, so asyncio closes it after a `break`
+        # even if the caller keeps `self` in a variable.
+        async with aclosing(self._events):
+            async for event in self._events:
+                yield event
+
+    async def __anext__(self) -> Event:
+        return await anext(self._events)
+
+    async def aclose(self) -> None:
+        """End the request. The device finishes at most the window that it has begun."""
+        await self._events.aclose()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LoadProgress:
+    """How far a stage of `Engine.open` has come. A stage with nothing to do is not reported."""
+
+    stage: str  # "download", "convert", "kernels" or "weights"
+    done: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelInfo:
+    """The open model, and how it was laid out on the device."""
+
+    name: str
+    path: Path
+    architecture: str
+    vocab_size: int
+    max_context: int
+    device: str  # its name, for people
+    has_tokenizer: bool
+    prefill: int  # tokens in a prompt chunk
+    experts: int  # over all layers
+    expert_slots: int  # how many of them the device holds at once
+    weight_bytes: int  # on the device, expert slots included
+    kv_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Status:
+    """Whether the engine can serve now."""
+
+    state: Literal["ready", "restarting", "failed", "closed"]
+    reason: str = ""  # why it is restarting or has failed

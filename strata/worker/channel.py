@@ -1,0 +1,103 @@
+"""Messages over a stream socket: four bytes of length, then that much msgpack."""
+
+import socket
+import struct
+import threading
+from typing import Any, Generic, TypeVar
+
+import anyio
+import msgspec
+
+from strata.worker.messages import FromWorker, ToWorker
+
+MAX_MESSAGE_BYTES = 64 << 20
+
+_LENGTH = struct.Struct("<I")
+_READ_BYTES = 64 << 10
+_Incoming = TypeVar("_Incoming")
+
+
+class ProtocolError(Exception):
+    """A message is too large or malformed. The channel is of no further use."""
+
+
+def _frame(message: ToWorker | FromWorker) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    _check_size(len(body))
+    return _LENGTH.pack(len(body)) + body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"a message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}")
+
+
+class _Channel(Generic[_Incoming]):
+    """One end of a blocking socket, which stays the caller's to close."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self._socket = connection
+        self._decoder: msgspec.msgpack.Decoder[_Incoming] = msgspec.msgpack.Decoder(incoming)
+        self._buffer = bytearray()
+
+    async def receive(self) -> _Incoming:
+        """The next message. Raises EOFError once the other side is gone. Cancelling loses nothing."""
+        while (message := self._take()) is None:
+            # Waiting before reading gives other tasks a turn, however fast the other side answers.
+            await anyio.wait_readable(self._socket)
+            try:
+                data = self._socket.recv(_READ_BYTES)
+            except ConnectionResetError:  # it ended with a message of ours unread
+                data = b""
+            if not data:
+                raise EOFError("the other side closed the channel")
+            self._buffer += data
+        return message
+
+    def _take(self) -> _Incoming | None:
+        if len(self._buffer) < _LENGTH.size:
+            return None
+        (size,) = _LENGTH.unpack_from(self._buffer)
+        _check_size(size)
+        end = _LENGTH.size + size
+        if len(self._buffer) < end:
+            return None
+        body = self._buffer[_LENGTH.size : end]
+        del self._buffer[:end]
+        try:
+            return self._decoder.decode(body)
+        except msgspec.DecodeError as error:
+            raise ProtocolError(f"malformed message: {error}") from error
+
+
+class WorkerChannel(_Channel[ToWorker]):
+    """The worker's end: `WorkerChannel(socket.socket(fileno=fd))`."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, ToWorker)
+        self._sending = threading.Lock()
+
+    def send(self, message: FromWorker) -> None:
+        """Write a whole message, from any thread. Raises ConnectionError if the engine is gone."""
+        frame = _frame(message)
+        with self._sending:
+            self._socket.sendall(frame, socket.MSG_NOSIGNAL)
+
+
+class EngineChannel(_Channel[FromWorker]):
+    """The engine's end, which a frozen worker must not be able to block."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        super().__init__(connection, FromWorker)
+
+    async def send(self, message: ToWorker) -> None:
+        """Write a whole message, suspending only if the socket is full.
+
+        Raises ConnectionError if the worker is gone.
+        """
+        unsent = memoryview(_frame(message))
+        while unsent:
+            try:
+                unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
