@@ -1,0 +1,144 @@
+"""Reads ranges of model files straight into the caller's buffers, past the page cache."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import io
+import logging
+import os
+import threading
+from pathlib import Path
+from typing import Self
+
+import anyio
+import anyio.to_thread
+
+from strata._errors import ModelError
+
+ALIGNMENT = 4096
+
+_log = logging.getLogger(__name__)
+
+# Who refuses O_DIRECT, by error number. The kernel cannot pin some memory that drivers hand out.
+_REFUSERS = {errno.EINVAL: "the file system", errno.EFAULT: "the host buffer"}
+
+
+def span(offset: int, nbytes: int) -> int:
+    """The size of the aligned range that covers `nbytes` bytes at `offset`."""
+    end = offset % ALIGNMENT + nbytes
+    return end + -end % ALIGNMENT
+
+
+class DirectReader:
+    """Runs up to `threads` reads at once. Each may take `deadline` seconds once it has a thread."""
+
+    def __init__(self, *, deadline: float = 60.0, threads: int = 8) -> None:
+        self._deadline = deadline
+        self._turns = anyio.Semaphore(threads)
+        self._limiter = anyio.CapacityLimiter(threads)  # instead of the one that the whole loop shares
+        self._files: dict[Path, io.FileIO] = {}
+        self._warning = threading.Lock()  # taken, for good, by the thread that warns
+        self._stalled: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
+
+    async def read(self, path: Path, offset: int, nbytes: int, into: memoryview) -> int:
+        """Read the aligned range around the wanted bytes, and return where in `into` they start.
+
+        `into` is page-aligned and holds at least `span(offset, nbytes)` bytes. When this returns or
+        raises, even by cancellation, nothing writes to it any more, with one exception: a read that
+        passed its deadline cannot be stopped. Its buffer is then lost, and every later read fails.
+        """
+        size = span(offset, nbytes)
+        into = into.cast("B")
+        if len(into) < size or ctypes.addressof(ctypes.c_char.from_buffer(into)) % ALIGNMENT:
+            raise ValueError(f"the buffer must be page-aligned and hold {size} bytes")
+        skip = offset % ALIGNMENT
+        buffer_in_use = threading.Lock()
+
+        def work() -> None:
+            if buffer_in_use.acquire(blocking=False):
+                try:
+                    self._fill(path, offset - skip, skip + nbytes, into[:size])
+                finally:
+                    buffer_in_use.release()
+
+        async with self._turns:
+            if self._stalled:
+                raise ModelError(self._stalled)
+            deadline = anyio.current_time() + self._deadline
+            try:
+                with anyio.CancelScope(deadline=deadline):
+                    await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._limiter)
+                    return skip
+                self._stall(path)
+                raise ModelError(self._stalled)
+            finally:
+                if not await _take(buffer_in_use, deadline):
+                    self._stall(path)
+
+    def _stall(self, path: Path) -> None:
+        self._stalled = f"reading {path} took more than {self._deadline:g} s; check the disk"
+
+    def _fill(self, path: Path, start: int, needed: int, into: memoryview) -> None:
+        try:
+            file = self._open(path)
+            try:
+                _read_at_least(file, start, needed, into)
+            except OSError as error:
+                self._accept_refusal(path, error)
+                fcntl.fcntl(file, fcntl.F_SETFL, 0)
+                _read_at_least(file, start, needed, into)
+        except EOFError:
+            raise ModelError(f"{path} ends before byte {start + needed:,}; download it again") from None
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+    def _open(self, path: Path) -> io.FileIO:
+        if known := self._files.get(path):
+            return known
+        file = io.FileIO(path)
+        try:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        except OSError as error:
+            self._accept_refusal(path, error)
+        # Several threads may have opened it at once, and the first one's is kept.
+        kept = self._files.setdefault(path, file)
+        if kept is not file:
+            file.close()
+        return kept
+
+    def _accept_refusal(self, path: Path, error: OSError) -> None:
+        """Warn if `error` is a refusal of O_DIRECT, and raise it if not."""
+        if error.errno not in _REFUSERS:
+            raise error
+        if self._warning.acquire(blocking=False):
+            _log.warning("%s refuses O_DIRECT for %s; reading it normally", _REFUSERS[error.errno], path)
+
+
+def _read_at_least(file: io.FileIO, start: int, needed: int, into: memoryview) -> None:
+    done = 0
+    while done < needed:
+        count = os.preadv(file.fileno(), [into[done:]], start + done)
+        done += count
+        # Reading on from an unaligned end of file would look like a refusal of O_DIRECT.
+        if done < needed and (count == 0 or start + done >= os.fstat(file.fileno()).st_size):
+            raise EOFError
+
+
+async def _take(lock: threading.Lock, deadline: float) -> bool:
+    """Take a read's lock for good, so that its thread has finished or will never start."""
+    while not lock.acquire(blocking=False):
+        if anyio.current_time() >= deadline:
+            return False
+        # We only get here while a cancellation is already on its way up. The shield holds off
+        # anyio's repeats of it, but not a second Task.cancel().
+        with anyio.CancelScope(shield=True), contextlib.suppress(anyio.get_cancelled_exc_class()):
+            await anyio.sleep(0.001)
+    return True
