@@ -1,0 +1,151 @@
+"""A worker process that follows a script and needs no device.
+
+    workers = scripted_worker.install(monkeypatch, tmp_path, Script(tokens=[5, 6, 7]))
+    async with strata.Engine.open(tiny_gguf) as engine: ...
+
+The first worker follows the first script, its replacement the second, and the last script repeats.
+`workers.pids()`, `.loads()` and `.windows()` tell what happened; `.rewrite(*scripts)` changes the
+scripts for workers yet to start. In another process, run `Workers(folder, *scripts).bootstrap` as
+Python code before opening an engine.
+
+Output token i of every request is `tokens[i % len(tokens)]`. The logprob of any token t is
+`logprob(t)`, and its rivals are t + 1, t + 2 and so on.
+"""
+
+import os
+import socket
+import sys
+import time
+from pathlib import Path
+
+import anyio
+import msgspec
+
+from strata.worker import messages
+from strata.worker.channel import WorkerChannel
+
+
+class Script(msgspec.Struct, kw_only=True):
+    tokens: list[int] = msgspec.field(default_factory=lambda: [7])
+    delay: float = 0.0  # seconds per window
+    beats: int = 0  # sent during that delay
+    # "stall", "chatter" (a stall that logs), "exit", "garbage", "hold" (until `workers.release()`),
+    # or the name of an error class to report
+    fault: str | None = None
+    at: int | str = 0  # this worker's window number, from 0; or "load"; or "idle", just after loading
+
+
+def logprob(token):
+    return -(token + 1) / 1024
+
+
+class Workers:
+    def __init__(self, folder, *scripts):
+        self.folder = Path(folder)
+        self.program = (__file__, str(folder))
+        self.bootstrap = f"import strata.engine.process; strata.engine.process._PROGRAM = {self.program!r}\n"
+        self.rewrite(*scripts)
+
+    def rewrite(self, *scripts):
+        (self.folder / "scripts.json").write_bytes(msgspec.json.encode(scripts or [Script()]))
+
+    def release(self):
+        (self.folder / "released").touch()
+
+    def pids(self):
+        return _read(self.folder / "pids", int)
+
+    def loads(self):
+        return _read(self.folder / "loads", messages.Load)
+
+    def windows(self):
+        return _read(self.folder / "windows", messages.Window)
+
+
+def install(monkeypatch, folder, *scripts):
+    workers = Workers(folder, *scripts)
+    monkeypatch.setattr("strata.engine.process._PROGRAM", workers.program)
+    return workers
+
+
+def _read(path, kind):
+    whole_lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [msgspec.json.decode(line, type=kind) for line in whole_lines]
+
+
+def _append(path, value):
+    with path.open("ab") as file:
+        file.write(msgspec.json.encode(value) + b"\n")
+
+
+def _misbehave(fault, folder, connection, channel):
+    parent = os.getppid()
+    if fault in ("stall", "chatter", "hold"):
+        while os.getppid() == parent:
+            if fault == "hold" and (folder / "released").exists():
+                return
+            if fault == "chatter":
+                channel.send(messages.Note(10, "still here"))
+            time.sleep(0.02)
+    elif fault == "exit":
+        print("scripted last words", file=sys.stderr)
+    elif fault == "garbage":
+        connection.sendall(b"\xff" * 16)
+    else:
+        channel.send(messages.Failed(fault, "scripted failure"))
+    sys.exit(3)
+
+
+def _choose(script, window, pick):
+    token = pick.forced
+    if token is None:
+        index = window.spans[0].start + pick.row + 1 - pick.sampler.prompt_length
+        token = script.tokens[index % len(script.tokens)]
+    top = [(token + rank, logprob(token + rank)) for rank in range(pick.sampler.top_logprobs)]
+    return messages.Choice(token, logprob(token), top)
+
+
+async def _serve(folder, connection):
+    channel = WorkerChannel(connection)
+    scripts = msgspec.json.decode((folder / "scripts.json").read_bytes(), type=list[Script])
+    script = scripts[min(len(_read(folder / "pids", int)), len(scripts) - 1)]
+    _append(folder / "pids", os.getpid())
+
+    def reach(point):
+        if script.fault and script.at == point:
+            _misbehave(script.fault, folder, connection, channel)
+
+    load = await channel.receive()
+    _append(folder / "loads", load)
+    channel.send(messages.Note(20, "scripted note"))
+    channel.send(messages.Loading("kernels", 1, 1))
+    reach("load")
+    channel.send(messages.Loading("weights", 100, 100))
+    ready = messages.Ready(
+        device="scripted",
+        prefill=load.prefill or 16,
+        pages=-(-load.max_context // messages.PAGE_TOKENS),
+        experts=8,
+        expert_slots=load.expert_cache or 8,
+        weight_bytes=100,
+        kv_bytes=20,
+        scratch_bytes=3,
+    )
+    channel.send(ready)
+    reach("idle")
+    for number in range(sys.maxsize):
+        window = await channel.receive()
+        _append(folder / "windows", window)
+        reach(number)
+        for layer in range(script.beats):
+            await anyio.sleep(script.delay / (script.beats + 1))
+            channel.send(messages.Beat(layer))
+        await anyio.sleep(script.delay / (script.beats + 1))
+        channel.send(messages.Picked([_choose(script, window, pick) for pick in window.picks], 1))
+
+
+if __name__ == "__main__":
+    try:
+        anyio.run(_serve, Path(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    except (EOFError, ConnectionError):
+        sys.exit(0)
