@@ -1,0 +1,34 @@
+"""What the names in `tokenizer.ggml.pre` mean: how text is cut into words before BPE."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class PreTokenizer:
+    patterns: tuple[str, ...]  # applied in turn, each isolating its matches
+    whole_words: bool = False  # a word that is a token skips the merges
+    add_bos: bool = False  # unless the file says otherwise
+
+
+# Spelled exactly as in the models' tokenizer.json, where the converter recognises them.
+DIGIT = r"\p{N}"
+GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_SUFFIX = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+_SPACE = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_LLAMA3 = _SUFFIX + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE
+_QWEN2 = _SUFFIX + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE
+_QWEN35 = _SUFFIX + r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACE
+
+# Of names with the same patterns, the converter writes the first.
+PRE_TOKENIZERS = {
+    "gpt-2": PreTokenizer((GPT2,)),
+    "smollm": PreTokenizer((DIGIT, GPT2)),
+    "refact": PreTokenizer((DIGIT, GPT2)),
+    "starcoder": PreTokenizer((DIGIT, GPT2)),
+    "qwen2": PreTokenizer((_QWEN2,)),
+    "qwen35": PreTokenizer((_QWEN35,)),
+    "llama-bpe": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
+    "llama3": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
+    # What llama.cpp does for a file that names none.
+    "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", r"[0-9][0-9][0-9]")),
+}
