@@ -1,0 +1,74 @@
+"""The routes."""
+
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+import strata
+from strata.server.body import DrainBody
+from strata.server.failures import Failure
+from strata.server.openai_chat import chat_completions
+from strata.server.openai_completions import completions
+from strata.server.openai_replies import error_body
+from strata.server.responses import json_response
+from strata.server.service import Service
+
+
+def create_app(service: Service) -> ASGIApp:
+    app = Starlette(
+        routes=[
+            Route("/health", partial(_health, service)),
+            Route("/v1/models", partial(_models, service)),
+            Route("/v1/chat/completions", partial(chat_completions, service), methods=["POST"]),
+            Route("/v1/completions", partial(completions, service), methods=["POST"]),
+        ],
+        exception_handlers={
+            404: _no_such_route,
+            ClientDisconnect: _nobody_to_answer,
+            HTTPException: _refuse,
+            strata.StrataError: _refuse,
+            Exception: _refuse,  # Starlette raises these again afterwards, so they reach the log
+        },
+    )
+    app.router.redirect_slashes = False  # the redirect would copy the request's Host into a header
+    return DrainBody(app)
+
+
+async def _health(service: Service, request: Request) -> Response:
+    state, reason = service.state()
+    if state != "ready":
+        failure = Failure(503, "service_unavailable", f"{state}: {reason}" if reason else state)
+        return json_response({"status": state, "reason": reason, **error_body(failure)}, failure.status)
+    info = service.require_engine().info
+    return json_response({"status": "ok", "model": info.name, "max_context": info.max_context})
+
+
+async def _models(service: Service, request: Request) -> Response:
+    info = service.require_engine().info
+    model = {
+        "id": info.name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "strata",
+        "meta": {"n_ctx": info.max_context, "n_vocab": info.vocab_size},  # llama.cpp's names
+    }
+    return json_response({"object": "list", "data": [model]})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    failure = Failure.of(error)
+    return json_response(error_body(failure), failure.status, failure.headers)
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    paths = ", ".join(route.path for route in request.app.routes)
+    return await _refuse(request, HTTPException(404, f"no such route; this server has {paths}"))
+
+
+async def _nobody_to_answer(request: Request, error: Exception) -> Response:
+    return Response(status_code=499)

@@ -1,0 +1,106 @@
+"""`POST /v1/completions`."""
+
+import codecs
+from collections.abc import Sequence
+from typing import cast
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+import strata
+from strata.server.body import read_object
+from strata.server.openai_fields import SharedFields, parse_fields
+from strata.server.openai_replies import Json, envelope, finish_reason, finite, reply, text_of
+from strata.server.service import Service
+
+
+class _Fields(SharedFields, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    echo: bool = False
+    logprobs: int | None = None  # how many alternatives to report
+    return_token_ids: bool = False
+
+
+async def completions(service: Service, request: Request) -> Response:
+    fields = parse_fields(await read_object(request), _Fields)
+    prompt = _only_prompt(fields.prompt)
+    sampling = fields.sampling()
+    sampling["top_logprobs"] = fields.logprobs
+    sampling["prompt_logprobs"] = fields.echo and fields.logprobs is not None
+    if fields.echo and fields.cap == 0:
+        sampling["max_tokens"] = 0
+
+    engine = service.require_engine()
+    generation = engine.generate(prompt, **sampling)
+    head = envelope("cmpl", "text_completion", engine)
+    return await reply(request, fields, generation, head, _Choices(engine, fields, prompt).make)
+
+
+def _only_prompt(prompt: str | list[int | str | list[int]]) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1 and not isinstance(prompt[0], int):
+        return prompt[0]
+    if all(isinstance(item, int) for item in prompt):
+        return cast(list[int], prompt)
+    raise strata.RequestError("`prompt` must be one text or one list of ids; send a request per prompt")
+
+
+class _Choices:
+    """Keeps count of the characters so far, because `text_offset` runs on through a stream."""
+
+    def __init__(self, engine: strata.Engine, fields: _Fields, prompt: str | list[int]) -> None:
+        self._engine = engine
+        self._fields = fields
+        self._prompt = prompt
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._characters = 0
+
+    def make(self, events: Sequence[strata.Event]) -> Json | None:
+        echo = self._plain_echo() if isinstance(events[0], strata.Started) else ""
+        if isinstance(events[-1], strata.Started) and not echo:
+            return None
+        choice = {
+            "index": 0,
+            "text": echo + text_of(events),
+            "logprobs": None if self._fields.logprobs is None else self._logprobs(events),
+            "finish_reason": finish_reason(events),
+        }
+        if self._fields.return_token_ids or not self._engine.info.has_tokenizer:
+            choice["token_ids"] = [event.id for event in events if isinstance(event, strata.Token)]
+        return choice
+
+    def _plain_echo(self) -> str:
+        """The prompt, unless it is going to arrive token by token with its scores."""
+        if not self._fields.echo or self._fields.logprobs is not None:
+            return ""
+        return self._prompt if isinstance(self._prompt, str) else self._engine.detokenize(self._prompt)
+
+    def _logprobs(self, events: Sequence[strata.Event]) -> Json:
+        tokens = [event for event in events if isinstance(event, strata.PromptToken | strata.Token)]
+        return {
+            "tokens": [self._name(token.id) for token in tokens],
+            "token_logprobs": [None if token.logprob is None else finite(token.logprob) for token in tokens],
+            "top_logprobs": [self._alternatives(token) for token in tokens],
+            "text_offset": [self._advance(token.id) for token in tokens],
+        }
+
+    def _alternatives(self, token: strata.PromptToken | strata.Token) -> dict[str, float] | None:
+        """The likeliest tokens and, as OpenAI has it, the one that was taken."""
+        if token.logprob is None:
+            return None
+        scores = {other.id: other.logprob for other in token.top_logprobs} | {token.id: token.logprob}
+        return {self._name(id): finite(logprob) for id, logprob in scores.items()}
+
+    def _name(self, id: int) -> str:
+        """Names are the keys of an object, so parts of characters must not all become U+FFFD."""
+        data = self._engine.token_bytes(id)
+        try:
+            return data.decode() or f"token_id:{id}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _advance(self, id: int) -> int:
+        offset = self._characters
+        self._characters += len(self._decoder.decode(self._engine.token_bytes(id)))
+        return offset
