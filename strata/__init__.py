@@ -1,7 +1,6 @@
 """Serve mixture-of-experts GGUF models that are larger than the graphics card."""
 
 import logging
-from typing import TYPE_CHECKING
 
 from strata._errors import (
     BusyError,
@@ -28,6 +27,7 @@ from strata._types import (
     Status,
     Token,
 )
+from strata.engine.api import Engine
 
 __all__ = [
     "BusyError",
@@ -55,15 +55,3 @@ __all__ = [
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
-
-if TYPE_CHECKING:
-    from strata.engine.api import Engine
-else:
-
-    def __getattr__(name: str) -> object:
-        # Workers import this package too, and must not pay for the engine's dependencies.
-        if name == "Engine":
-            from strata.engine.api import Engine
-
-            return Engine
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,35 @@
 """`strata.Engine`, the library's entry point."""
 
+import logging
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
-from typing import Any, Literal, Unpack
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from strata._types import Generation, LoadProgress, ModelInfo, Sampling, Status
+from strata._errors import OptionError, RequestError
+from strata._types import Done, Event, Generation, LoadProgress, ModelInfo, Sampling, Started, Status
+from strata.engine.checks import Checks
+from strata.engine.loading import Source, build_text, find_source, in_thread
+from strata.engine.options import Options
+from strata.engine.process import Worker
+from strata.engine.reply import Reply
+from strata.engine.rules import Rules, id_sequence, sampling_defaults, stop_strings, token_id
+from strata.engine.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from strata.engine.text import Text
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
     """A model on a device. Get one from `Engine.open`, and use it on the loop that opened it."""
+
+    def __init__(self, source: Source, text: "Text", rules: Rules, supervisor: Supervisor) -> None:
+        self._source = source
+        self._text = text
+        self._rules = rules
+        self._supervisor = supervisor
 
     @classmethod
     @asynccontextmanager
@@ -29,18 +49,58 @@ class Engine:
 
         Raises OptionError, ModelError or DeviceError. `on_progress` is called on the caller's loop.
         """
-        raise NotImplementedError
-        yield
+        options = Options.checked(
+            device=device,
+            threads=threads,
+            max_context=max_context,
+            prefill=prefill,
+            expert_cache=expert_cache,
+            window_timeout=window_timeout,
+        )
+        if not isinstance(model, str | os.PathLike):
+            raise Checks(OptionError).refusal("model", "a path or hf:OWNER/REPO", model)
+        if on_progress is not None and not callable(on_progress):
+            raise Checks(OptionError).refusal("on_progress", "a function", on_progress)
+
+        source = await find_source(os.fspath(model), options.device, on_progress)
+        load = options.load_message(source.file.path, source.trained_context)
+        async with aclosing(await Worker.spawn(load)) as worker:
+            text = await build_text(source)  # while the worker loads
+            ready = await worker.ready(on_progress)
+            rules = Rules(
+                vocab_size=source.vocab_size,
+                max_context=load.max_context,
+                stop_ids=text.stop_ids,
+                defaults=sampling_defaults(source.file.metadata),
+            )
+            logger.info("loaded %s on %s with a context of %d", load.path, ready.device, load.max_context)
+            async with Supervisor.running(worker, ready) as supervisor:
+                yield cls(source, text, rules, supervisor)
 
     @property
     def info(self) -> ModelInfo:
         """The model and its layout on the device."""
-        raise NotImplementedError
+        ready = self._supervisor.ready
+        return ModelInfo(
+            name=self._source.name,
+            path=self._source.file.path,
+            architecture=self._source.file.architecture,
+            vocab_size=self._rules.vocab_size,
+            max_context=self._rules.max_context,
+            device=ready.device,
+            has_tokenizer=self._text.has_tokenizer,
+            prefill=ready.prefill,
+            experts=ready.experts,
+            expert_slots=ready.expert_slots,
+            weight_bytes=ready.weight_bytes,
+            kv_bytes=ready.kv_bytes,
+            scratch_bytes=ready.scratch_bytes,
+        )
 
     @property
     def status(self) -> Status:
         """Whether the engine can serve now, and if not, why."""
-        raise NotImplementedError
+        return self._supervisor.status
 
     def generate(self, prompt: str | Sequence[int], **sampling: Unpack[Sampling]) -> Generation:
         """Continue token ids, or a text in which control tokens are recognised.
@@ -48,7 +108,14 @@ class Engine:
         The first read gives `Started`, or raises RequestError or BusyError. Then come `PromptToken`s
         if asked for, `Token`s and one `Done`. Any read may raise DeviceError.
         """
-        raise NotImplementedError
+
+        def encode() -> Sequence[int]:
+            if not isinstance(prompt, str):
+                return prompt
+            self._text.refuse_hopeless(prompt, self._rules.max_context)
+            return self._text.encode(prompt)
+
+        return Generation(self._events(encode, sampling))
 
     def chat(
         self,
@@ -61,11 +128,16 @@ class Engine:
 
         What a message says is never taken for a control token.
         """
-        raise NotImplementedError
+
+        def encode() -> Sequence[int]:
+            self._text.refuse_hopeless_chat(messages, self._rules.max_context)
+            return self._text.encode_chat(messages, template_variables)
+
+        return Generation(self._events(encode, sampling))
 
     async def tokenize(self, text: str) -> list[int]:
         """The ids that `generate(text)` would read."""
-        raise NotImplementedError
+        return await in_thread(lambda: self._text.encode(text))
 
     async def count_tokens(
         self,
@@ -74,12 +146,36 @@ class Engine:
         template_variables: Mapping[str, Any] | None = None,
     ) -> int:
         """How many tokens `generate` would read for a text, or `chat` for messages."""
-        raise NotImplementedError
+        if not isinstance(prompt, str):
+            return len(await in_thread(lambda: self._text.encode_chat(prompt, template_variables)))
+        if template_variables is not None:
+            raise RequestError("template_variables apply only to messages; leave them out for a text")
+        return len(await self.tokenize(prompt))
 
     def detokenize(self, ids: Sequence[int]) -> str:
         """The text of token ids; empty if the model has no tokenizer."""
-        raise NotImplementedError
+        vocab_size = self._rules.vocab_size
+        return self._text.decode([token_id("ids", token, vocab_size) for token in id_sequence("ids", ids)])
 
     def token_bytes(self, id: int) -> bytes:
         """The bytes of one token, which may be part of a character; empty without a tokenizer."""
-        raise NotImplementedError
+        return self._text.piece(token_id("token_bytes", id, self._rules.vocab_size))
+
+    async def _events(
+        self, encode: Callable[[], Sequence[int]], sampling: Mapping[str, Any]
+    ) -> AsyncGenerator[Event, None]:
+        def prepare() -> Reply:
+            output_text = self._text.decoder(stop_strings(sampling.get("stop")))
+            job = self._rules.job(encode(), sampling)
+            return Reply(job, prompt_text=self._text.decoder([]), output_text=output_text)
+
+        reply = await in_thread(prepare)
+        self._supervisor.submit(reply)
+        try:
+            event: Event = Started(prompt_tokens=len(reply.job.prompt))
+            while not isinstance(event, Done):
+                yield event
+                event = await reply.read()
+            yield event
+        finally:
+            self._supervisor.withdraw(reply.job)

@@ -1,0 +1,100 @@
+"""The slow steps of opening a model, each on a thread.
+
+Imports are among them: they happen here, late, so that `import strata` stays cheap for workers
+and the caller's loop never waits for one.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+
+from strata._types import LoadProgress
+
+if TYPE_CHECKING:
+    from strata.engine.text import Text
+    from strata.weights.model_file import ModelFile
+
+_UNWIND_SECONDS = 2.0  # for an abandoned download or conversion to remove its partial files
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model file that we can run."""
+
+    file: "ModelFile"
+    name: str
+    vocab_size: int
+    trained_context: int
+
+
+class _AbandonedError(Exception):
+    """Raised in the loading thread once nobody waits for it."""
+
+
+async def in_thread(function: Callable[[], _T]) -> _T:
+    """Run something that has no effects, so that a cancelled caller need not wait for it."""
+    return await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
+
+
+async def find_source(
+    model: str, device: str, on_progress: Callable[[LoadProgress], object] | None
+) -> Source:
+    """Download and convert `model` if need be, and check its header."""
+    loop = asyncio.get_running_loop()
+    updates: asyncio.Queue[LoadProgress | None] = asyncio.Queue()
+    abandoned = threading.Event()
+
+    def progress(stage: str, done: int, total: int) -> None:
+        if abandoned.is_set():
+            raise _AbandonedError
+        loop.call_soon_threadsafe(updates.put_nowait, LoadProgress(stage=stage, done=done, total=total))
+
+    work = asyncio.create_task(in_thread(lambda: _find_source(model, device, progress)))
+    work.add_done_callback(lambda _: updates.put_nowait(None))
+    try:
+        while (update := await updates.get()) is not None:
+            if on_progress is not None:
+                on_progress(update)
+        return work.result()
+    finally:
+        abandoned.set()
+        try:
+            with anyio.CancelScope(shield=True):
+                await asyncio.wait([work], timeout=_UNWIND_SECONDS)
+        finally:
+            work.cancel()
+
+
+async def build_text(source: Source) -> "Text":
+    def build() -> "Text":
+        from strata.engine.text import Text
+
+        return Text(source.file)
+
+    return await in_thread(build)
+
+
+def _find_source(model: str, device: str, progress: Callable[[str, int, int], None]) -> Source:
+    from strata.bridge.select import parse_device
+    from strata.models.registry import describe
+    from strata.weights.hub import resolve
+    from strata.weights.model_file import open_model
+
+    parse_device(device)  # a misspelling should not cost a download
+    # A worker started later must find the file even if the working directory has changed.
+    path = Path(resolve(model, progress=progress)).absolute()
+    file = open_model(path)
+    architecture = describe(file)
+    return Source(
+        file=file,
+        name=file.text("general.name", "") or path.stem,
+        vocab_size=architecture.vocab_size,
+        trained_context=architecture.context_length,
+    )

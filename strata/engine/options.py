@@ -1,0 +1,84 @@
+"""The options of `Engine.open`."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from strata._errors import OptionError
+from strata.engine.checks import Checks
+from strata.worker.messages import Load
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_CONTEXT = 32_768
+_MAX_COUNT = 1 << 24  # of tokens or expert slots
+_MAX_THREADS = 1024
+_TIMEOUT_RANGE = (0.001, 86_400.0)  # seconds
+
+_check = Checks(OptionError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Valid values, with None for those to be chosen later."""
+
+    device: str
+    threads: int | None
+    max_context: int | None
+    prefill: int | None
+    expert_cache: int | None
+    window_timeout: float
+
+    @classmethod
+    def checked(
+        cls,
+        *,
+        device: object,
+        threads: object,
+        max_context: object,
+        prefill: object,
+        expert_cache: object,
+        window_timeout: object,
+    ) -> Self:
+        if not isinstance(device, str):
+            raise _check.refusal("device", 'a name such as "auto" or "cpu"', device)
+        return cls(
+            device=device,
+            threads=_optional_count("threads", threads, _MAX_THREADS),
+            max_context=_optional_count("max_context", max_context, _MAX_COUNT),
+            prefill=_count_or_auto("prefill", prefill),
+            expert_cache=_count_or_auto("expert_cache", expert_cache),
+            window_timeout=_check.number("window_timeout", window_timeout, *_TIMEOUT_RANGE),
+        )
+
+    def load_message(self, path: Path, trained_context: int) -> Load:
+        context = self.max_context or min(trained_context, _DEFAULT_CONTEXT)
+        if context > trained_context:
+            logger.warning(
+                "the context of %d tokens is longer than the %d that the model was trained for; "
+                "expect poor answers beyond that",
+                context,
+                trained_context,
+            )
+        return Load(
+            path=str(path),
+            device=self.device,
+            threads=self.threads,
+            max_context=context,
+            prefill=self.prefill,
+            expert_cache=self.expert_cache,
+            window_timeout=self.window_timeout,
+        )
+
+
+def _optional_count(name: str, value: object, most: int) -> int | None:
+    return None if value is None else _check.integer(name, value, 1, most)
+
+
+def _count_or_auto(name: str, value: object) -> int | None:
+    if not isinstance(value, str):
+        return _check.integer(name, value, 1, _MAX_COUNT)
+    if value != "auto":
+        raise _check.refusal(name, 'an integer or "auto"', value)
+    return None

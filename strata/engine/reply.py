@@ -1,0 +1,89 @@
+"""The events of one request, on their way from the supervisor to the caller."""
+
+import asyncio
+from typing import Protocol
+
+from strata._errors import StrataError
+from strata._types import Candidate, Done, PromptToken, Token
+from strata.engine.scheduler import Job, Step
+from strata.worker.messages import Choice
+
+
+class Decoder(Protocol):
+    """Turns tokens into text as they come, and watches for stop strings."""
+
+    @property
+    def stopped(self) -> bool: ...
+
+    def push(self, token: int, /) -> str: ...
+
+    def flush(self) -> str: ...
+
+
+class Reply:
+    """Is written without waiting for the reader, so it holds at most an event per token of its job."""
+
+    def __init__(self, job: Job, *, prompt_text: Decoder, output_text: Decoder) -> None:
+        self.job = job
+        self._prompt_text = prompt_text
+        self._output_text = output_text
+        self._events: asyncio.Queue[PromptToken | Token | Done | StrataError] = asyncio.Queue()
+        self._scored = 0
+        self._prompt_seconds = 0.0
+        self._decode_seconds = 0.0
+        self._expert_loads = 0
+
+    async def read(self) -> PromptToken | Token | Done:
+        event = await self._events.get()
+        if isinstance(event, StrataError):
+            raise event
+        return event
+
+    def fail(self, error: StrataError) -> None:
+        self._events.put_nowait(error)
+
+    def advance(self, step: Step, seconds: float, expert_loads: int) -> bool:
+        """Add the events of a step, and say whether they were the last."""
+        self._expert_loads += expert_loads
+        if step.prompt:
+            self._prompt_seconds += seconds
+        else:
+            self._decode_seconds += seconds
+
+        if self.job.score_prompt and self._scored == 0:
+            self._add_prompt_token(None, ())
+        for choice in step.scored:
+            self._add_prompt_token(choice.logprob, _candidates(choice))
+        for choice in step.generated:
+            text = "" if choice.token in self.job.stop_ids else self._output_text.push(choice.token)
+            self._events.put_nowait(
+                Token(id=choice.token, text=text, logprob=choice.logprob, top_logprobs=_candidates(choice))
+            )
+
+        finish_reason = "stop" if self._output_text.stopped else step.finish_reason
+        if finish_reason is None:
+            return False
+        self._events.put_nowait(
+            Done(
+                finish_reason=finish_reason,
+                text=self._output_text.flush(),
+                prompt_tokens=len(self.job.prompt),
+                completion_tokens=len(self.job.output),
+                prompt_seconds=self._prompt_seconds,
+                decode_seconds=self._decode_seconds,
+                expert_loads=self._expert_loads,
+            )
+        )
+        return True
+
+    def _add_prompt_token(self, logprob: float | None, top: tuple[Candidate, ...]) -> None:
+        token = self.job.prompt[self._scored]
+        self._scored += 1
+        text = self._prompt_text.push(token)
+        if self._scored == len(self.job.prompt):
+            text += self._prompt_text.flush()
+        self._events.put_nowait(PromptToken(id=token, text=text, logprob=logprob, top_logprobs=top))
+
+
+def _candidates(choice: Choice) -> tuple[Candidate, ...]:
+    return tuple(Candidate(id=token, logprob=logprob) for token, logprob in choice.top)
