@@ -1,0 +1,85 @@
+"""The two kinds of BPE in GGUF files, set up in `tokenizers`. They see only plain text."""
+
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from strata._errors import ModelError
+from strata.chat.vocabulary import Kind, Vocabulary, per_token
+from strata.weights.model_file import ModelFile
+from strata.weights.pre_tokenizers import PRE_TOKENIZERS
+
+_SPACE = "▁"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level tokens spell visible Latin-1 bytes as themselves, and the others from U+0100 upwards.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN1 = dict(zip(itertools.count(0x100), _INVISIBLE))
+
+
+@dataclass(frozen=True)
+class Bpe:
+    encoder: tokenizers.CompiledTokenizer
+    pieces: list[bytes]
+    add_bos: bool  # unless the file says otherwise
+
+
+def byte_level(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
+    name = model.text("tokenizer.ggml.pre", "default")
+    if name not in PRE_TOKENIZERS:
+        raise ModelError(
+            f"{model.path} has the pre-tokenizer {name!r}; Strata knows {', '.join(PRE_TOKENIZERS)}"
+        )
+    rules = PRE_TOKENIZERS[name]
+
+    # Control tokens are left out, so that no text can merge into one.
+    ids = vocabulary.ids_of(Kind.NORMAL, Kind.USER_DEFINED)
+    lines = model.strings("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in model.metadata else []
+    pairs = (line.partition(" ")[::2] for line in lines)
+    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+    builder = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words, byte_level=True))
+    builder.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(tokenizers.Regex(pattern)) for pattern in rules.patterns]
+    )
+    pieces = _pieces(vocabulary, lambda token: token.translate(_TO_LATIN1).encode("latin-1", "replace"))
+    return Bpe(builder.compile(), pieces, rules.add_bos)
+
+
+def sentencepiece(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
+    ids = vocabulary.ids_of(Kind.NORMAL, Kind.USER_DEFINED, Kind.BYTE)
+    scores = per_token(model, "scores", len(vocabulary.tokens), 0.0)
+
+    # Any two tokens may merge into a third, the best score first. Equal scores merge from the left,
+    # which matters for runs of spaces: putting the longer left part first has the same effect.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in ids
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    merges.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+
+    builder = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    prefix = [normalizers.Prepend(" ")] if model.flag("tokenizer.ggml.add_space_prefix", True) else []
+    builder.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    pieces = _pieces(vocabulary, lambda token: token.replace(_SPACE, " ").encode())
+    return Bpe(builder.compile(), pieces, add_bos=True)
+
+
+def _pieces(vocabulary: Vocabulary, unspell: Callable[[str], bytes]) -> list[bytes]:
+    pieces = []
+    for token, kind in zip(vocabulary.tokens, vocabulary.kinds, strict=True):
+        if kind == Kind.NORMAL:
+            pieces.append(unspell(token))
+        elif kind == Kind.USER_DEFINED:
+            pieces.append(token.encode())
+        elif kind == Kind.BYTE and (match := _BYTE_TOKEN.fullmatch(token)):
+            pieces.append(bytes.fromhex(match[1]))
+        else:
+            pieces.append(b"")
+    return pieces

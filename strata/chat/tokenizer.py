@@ -1,0 +1,88 @@
+"""Text to token ids and back, as llama.cpp does it with the same file."""
+
+import re
+from collections.abc import Iterable
+from typing import Self
+
+from strata._errors import ModelError, RequestError
+from strata.chat import bpe
+from strata.chat.vocabulary import Kind, Vocabulary, read_vocabulary
+from strata.weights.model_file import ModelFile
+
+_BUILDERS = {"gpt2": bpe.byte_level, "llama": bpe.sentencepiece}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def any_of(spellings: Iterable[str]) -> str:
+    """A regular expression for the longest of `spellings`. With none, it never matches."""
+    return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+
+
+class Tokenizer:
+    """Immutable, so threads may share it."""
+
+    def __init__(self, vocabulary: Vocabulary, merger: bpe.Bpe, add_bos: bool) -> None:
+        controls = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
+        user_defined = vocabulary.ids_of(Kind.USER_DEFINED)
+        self._encoder = merger.encoder
+        self._pieces = merger.pieces
+        self._whole = controls | user_defined
+        self._any_whole = re.compile(f"({any_of(self._whole)})")
+        self._any_user_defined = re.compile(f"({any_of(user_defined)})")
+
+        self.stop_ids: frozenset[int] = vocabulary.stop_ids
+        self.control_spellings: frozenset[str] = frozenset(controls)
+        # The spelling of the token in each role that the file fills, such as "bos" and "eos".
+        self.role_spellings = {role: vocabulary.tokens[index] for role, index in vocabulary.roles.items()}
+        # The token that starts a prompt, if the file asks for one.
+        self._leading_id = vocabulary.roles.get("bos") if add_bos else None
+
+    @classmethod
+    def from_model(cls, model: ModelFile) -> Self | None:
+        """None if the file has no tokenizer."""
+        kind = model.text("tokenizer.ggml.model", "none")
+        if kind in ("none", "no_vocab"):
+            return None
+        if kind not in _BUILDERS:
+            raise ModelError(
+                f"{model.path} has the tokenizer {kind!r}; Strata knows {' and '.join(_BUILDERS)}"
+            )
+        vocabulary = read_vocabulary(model, sentencepiece=kind == "llama")
+        try:
+            merger = _BUILDERS[kind](model, vocabulary)
+        except ValueError as error:
+            raise ModelError(f"{model.path} has an unusable vocabulary ({error}); convert it again") from None
+        return cls(vocabulary, merger, model.flag("tokenizer.ggml.add_bos_token", merger.add_bos))
+
+    def encode(self, text: str, *, special: bool, add_bos: bool) -> list[int]:
+        """With `special`, a control token's spelling becomes that token. Lone surrogates become U+FFFD.
+
+        With `add_bos`, the ids start with BOS if the file asks for it, and never with a second one.
+        """
+        ids: list[int] = []
+        for part in self.split(_SURROGATE.sub("\ufffd", text), special=special):
+            ids += [part] if isinstance(part, int) else self._merge(part)
+        return self.with_bos(ids) if add_bos else ids
+
+    def split(self, text: str, *, special: bool) -> list[int | str]:
+        """The tokens that are matched whole, and the text between. Each text is encoded on its own."""
+        parts = (self._any_whole if special else self._any_user_defined).split(text)
+        return [self._whole[part] if index % 2 else part for index, part in enumerate(parts) if part]
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        if self._leading_id is None or ids[:1] == [self._leading_id]:
+            return ids
+        return [self._leading_id, *ids]
+
+    def piece(self, token: int) -> bytes:
+        """A token's bytes, maybe part of a character. Control tokens and ids out of range have none."""
+        return self._pieces[token] if 0 <= token < len(self._pieces) else b""
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.piece, ids)).decode(errors="replace")
+
+    def _merge(self, text: str) -> list[int]:
+        try:
+            return self._encoder.encode(text).ids
+        except ValueError as error:  # a word of a million characters is too deep for some patterns
+            raise RequestError(f"the text cannot be tokenised ({error}); break up its longest run") from None

@@ -1,0 +1,70 @@
+"""A GGUF's tokens and their roles, read with llama.cpp's defaults."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from strata._errors import ModelError
+from strata.weights.model_file import ModelFile
+
+# Files name one end-of-text token at most, and often not the one that ends a turn, so these end
+# generation whatever their type. The last line holds the ends of fill-in-the-middle.
+_STOP_SPELLINGS = frozenset(
+    {
+        *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+        *("<end_of_turn>", "<EOT>", "_<EOT>", "</s>", "<eos>", "<｜end▁of▁sentence｜>"),
+        *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"),
+    }
+)
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_ROLES = ("bos", "unknown", "padding", *_STOP_ROLES)
+_SENTENCEPIECE_DEFAULTS = {"unknown": 0, "bos": 1, "eos": 2}
+
+
+class Kind(IntEnum):
+    """The values of `tokenizer.ggml.token_type` that we act on."""
+
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4  # matched whole, like a control token, but visible and open to users
+    BYTE = 6
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    kinds: list[int]
+    roles: dict[str, int]  # such as "bos", to its id
+    stop_ids: frozenset[int]
+
+    def ids_of(self, *kinds: Kind) -> dict[str, int]:
+        return {
+            token: index for index, token in enumerate(self.tokens) if token and self.kinds[index] in kinds
+        }
+
+
+def read_vocabulary(model: ModelFile, *, sentencepiece: bool) -> Vocabulary:
+    tokens = model.strings("tokenizer.ggml.tokens")
+    kinds = [int(kind) for kind in per_token(model, "token_type", len(tokens), Kind.NORMAL)]
+
+    defaults = _SENTENCEPIECE_DEFAULTS if sentencepiece else {}
+    named = {
+        role: model.integer(f"tokenizer.ggml.{role}_token_id", defaults.get(role, -1)) for role in _ROLES
+    }
+    roles = {role: index for role, index in named.items() if 0 <= index < len(tokens)}
+
+    stop_ids = {index for index, token in enumerate(tokens) if token in _STOP_SPELLINGS}
+    for index in stop_ids:
+        kinds[index] = Kind.CONTROL
+    stop_ids.update(roles[role] for role in _STOP_ROLES if role in roles)
+    return Vocabulary(tokens, kinds, roles, frozenset(stop_ids))
+
+
+def per_token(model: ModelFile, name: str, count: int, default: float) -> list[float]:
+    key = f"tokenizer.ggml.{name}"
+    values = model.metadata.get(key, np.full(count, default))
+    if not isinstance(values, np.ndarray) or len(values) < count or not np.isfinite(values).all():
+        raise ModelError(f"{model.path}: the key {key} must hold a number for each token; convert it again")
+    return list(values[:count].tolist())
