@@ -16,7 +16,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_STORAGE = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_STORAGE: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
 
 _T = TypeVar("_T")
 _Size = Annotated[int, msgspec.Meta(ge=0)]

@@ -1,10 +1,11 @@
 """Converts a safetensors checkpoint to one GGUF file, laid out as llama.cpp's converter does."""
 
+import contextlib
 import math
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from strata.weights.convert_vocabulary import add_vocabulary
 from strata.weights.types import BY_NAME, QuantType
 
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
+DEFAULT_QUANT = "Q8_0"
 PARTIAL_SUFFIX = ".partial"
 
 _CHUNK_VALUES = 1 << 20
@@ -48,7 +50,7 @@ class _Output:
 def convert(
     source: Path,
     target: Path,
-    quant: str = "Q8_0",
+    quant: str = DEFAULT_QUANT,
     *,
     progress: Callable[[str, int, int], None] | None = None,
     name: str | None = None,
@@ -75,18 +77,17 @@ def convert(
         raw_type = gguf.GGMLQuantizationType(output.type.id)
         writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.nbytes, raw_type)
 
-    try:
-        _check_target(target, sum(output.nbytes for output in outputs) + _HEADER_ALLOWANCE)
-        partial = target.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
-        try:
-            _write(partial, writer, outputs, progress or (lambda *_: None))
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        if error.errno is None:  # not from the file system, but from `progress`
-            raise
-        raise ModelError(f"cannot write {target}: {error.strerror}") from None
+    total = sum(output.nbytes for output in outputs)
+    with contextlib.closing(_write_atomically(target, writer, outputs)) as steps:
+        for done in steps:
+            if progress:
+                progress("convert", done, total)
+
+
+def check_convertible(source: Path, label: str) -> None:
+    """Refuse an unsupported architecture or tokenizer. The weights need not be there yet."""
+    config = read_config(source, label)
+    add_vocabulary(gguf.GGUFWriter(None, config.architecture), source, config, label)
 
 
 def check_quant(quant: str) -> str:
@@ -153,11 +154,25 @@ def _chunks(recipe: Recipe) -> Iterator[NDArray[np.float32]]:
                 yield run.source.read(run.start + done, min(step, run.count - done)).reshape(-1, row)
 
 
-def _write(
-    path: Path, writer: gguf.GGUFWriter, outputs: list[_Output], progress: Callable[[str, int, int], None]
-) -> None:
-    done, total = 0, sum(output.nbytes for output in outputs)
-    progress("convert", done, total)
+def _write_atomically(
+    target: Path, writer: gguf.GGUFWriter, outputs: list[_Output]
+) -> Generator[int, None, None]:
+    """Yields the bytes of weights written so far. Closed early, it leaves nothing behind."""
+    try:
+        _check_target(target, sum(output.nbytes for output in outputs) + _HEADER_ALLOWANCE)
+        partial = target.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+        try:
+            yield from _write(partial, writer, outputs)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ModelError(f"cannot write {target}: {error.strerror}") from None
+
+
+def _write(path: Path, writer: gguf.GGUFWriter, outputs: list[_Output]) -> Iterator[int]:
+    done = 0
+    yield done
     try:
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
@@ -170,7 +185,7 @@ def _write(
             writer.write_padding(file, file.tell())
             for chunk in output.chunks:
                 done += file.write(_encode(chunk, output))
-                progress("convert", done, total)
+                yield done
         writer.write_padding(file, file.tell())
         file.flush()
         os.fsync(file.fileno())

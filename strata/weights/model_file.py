@@ -189,6 +189,8 @@ def _file_size(path: Path) -> int:
         raise ModelError(f"{path} does not exist; give the path of a .gguf file, or hf:OWNER/REPO") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError:
+        raise ModelError(f"{str(path)!r} is not a valid path; give the path of a .gguf file") from None
     if stat.S_ISDIR(status.st_mode):
         if any(path.glob("*.safetensors")):
             raise ModelError(f"{path} is a safetensors folder, not a GGUF file; run `strata convert` on it")

@@ -1,0 +1,181 @@
+"""Turns what the user calls a model, a path or `hf:owner/repo[:quant]`, into a local file."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+from strata._errors import ModelError
+from strata._paths import cache_dir
+from strata.weights import hub_choice
+from strata.weights.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
+from strata.weights.hub_client import POLL_SECONDS, Repository
+from strata.weights.shards import shard_names
+
+_log = logging.getLogger(__name__)
+
+_PREFIX = "hf:"
+_HUB_NAME = re.compile(r"hf:(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,200}))?", re.ASCII)
+_LOCK_SECONDS = 12 * 3600  # another process may be downloading 100 GB
+
+_Progress = Callable[[str, int, int], None]
+
+
+def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
+    """The GGUF file for `model`, downloaded and converted if it is not cached. This blocks.
+
+    `progress(stage, done, total)` counts bytes for "download" and "convert"; `total` is 0 while it
+    is unknown. It is called often, even when nothing moves, and may raise to abort.
+    """
+    if not _is_hub_name(model):
+        return _local(model)
+    repo, quant = _parse(str(model))
+    folder = cache_dir().absolute() / "models" / repo
+    # Says which file this name stood for last time, so that a second start needs no network.
+    record = folder / f"{quote(quant.upper() if quant else 'default', safe='')}.path"
+    if path := _recall(record):
+        return path
+
+    progress = progress or _ignore
+    with _locked(folder, progress):
+        if path := _recall(record):
+            return path
+        path = _converted(folder, quant) or _fetch(Repository(repo, progress), quant, folder, progress)
+        with _writing_cache():
+            record.write_bytes(os.fsencode(path))
+    return path
+
+
+def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
+    """The safetensors folder for `model`, which is a folder or `hf:owner/repo`. This blocks."""
+    if not _is_hub_name(model):
+        return _local(model)
+    repo, quant = _parse(str(model))
+    if quant:
+        raise ModelError(f"a checkpoint has no quantisation to choose; write hf:{repo}")
+    repository = Repository(repo, progress or _ignore)
+    if not _has_checkpoint(repository):
+        raise ModelError(
+            f"hf:{repo} has no {SINGLE_FILE} to convert; if it has GGUF files, serve it as it is"
+        )
+    return _download_checkpoint(repository)
+
+
+def _is_hub_name(model: str | os.PathLike[str]) -> bool:
+    return isinstance(model, str) and model.startswith(_PREFIX)
+
+
+def _local(model: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises on an unknown ~user)
+
+
+def _parse(model: str) -> tuple[str, str | None]:
+    match = _HUB_NAME.fullmatch(model.strip())
+    if match is None:
+        raise ModelError(f"{model!r} is not a model's name; write hf:OWNER/REPO or hf:OWNER/REPO:QUANT")
+    return match[1], match[2]
+
+
+def _ignore(stage: str, done: int, total: int) -> None:
+    pass
+
+
+def _recall(record: Path) -> Path | None:
+    try:
+        path = Path(os.fsdecode(record.read_bytes()))
+        return path if all((path.parent / name).is_file() for name in shard_names(path.name)) else None
+    except (OSError, ValueError):
+        return None
+
+
+def _conversion_path(folder: Path, quant: str) -> Path:
+    return folder / f"{folder.name}-{quant.upper()}.gguf"
+
+
+def _converted(folder: Path, quant: str | None) -> Path | None:
+    """A conversion that was made under another spelling of the name, such as without `:Q8_0`."""
+    from strata.weights.convert import DEFAULT_QUANT
+
+    path = _conversion_path(folder, quant or DEFAULT_QUANT)
+    return path if os.path.isfile(path) else None  # noqa: PTH113 (Path's own raises on a long name)
+
+
+def _fetch(repository: Repository, quant: str | None, folder: Path, progress: _Progress) -> Path:
+    # Imported late here and elsewhere, because `gguf` would slow down every start.
+    from strata.weights.convert import DEFAULT_QUANT, PARTIAL_SUFFIX, QUANTS, check_quant, convert
+
+    models = hub_choice.gguf_models(repository.sizes)
+    if _has_checkpoint(repository) and (
+        not models or (quant and quant.upper() in QUANTS and not hub_choice.matching(models, quant))
+    ):
+        quant = check_quant(quant or DEFAULT_QUANT)
+        source = _download_checkpoint(repository)
+        with _writing_cache():
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # of a conversion that was killed
+                leftover.unlink()
+        target = _conversion_path(folder, quant)
+        convert(source, target, quant, progress=progress, name=repository.name)
+        return target
+
+    if not models:
+        raise ModelError(
+            f"hf:{repository.name} has neither GGUF files nor {SINGLE_FILE}; use another repository"
+        )
+    first = hub_choice.choose(models, quant, repository.name)
+    return repository.download(shard_names(first)) / first
+
+
+def _has_checkpoint(repository: Repository) -> bool:
+    return SINGLE_FILE in repository.sizes or INDEX_FILE in repository.sizes
+
+
+def _download_checkpoint(repository: Repository) -> Path:
+    from strata.weights.convert import check_convertible
+    from strata.weights.convert_config import CONFIG_FILE
+    from strata.weights.convert_vocabulary import TOKENIZER_FILES
+
+    optional = [name for name in (INDEX_FILE, *TOKENIZER_FILES) if name in repository.sizes]
+    source = repository.download([CONFIG_FILE, *optional])
+    check_convertible(source, _PREFIX + repository.name)
+    return repository.download(weight_files(source))
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, progress: _Progress) -> Iterator[None]:
+    """Let one process at a time fill `folder`. The lock goes when its holder does."""
+    with _writing_cache():
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / "lock").open("ab")
+    with file:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        if not _try_lock(file):
+            _log.warning("waiting for another process that is fetching %s", folder.name)
+            while not _try_lock(file):
+                if time.monotonic() > deadline:
+                    raise ModelError(f"another process holds {file.name}; stop it and start again")
+                progress("download", 0, 0)
+                time.sleep(POLL_SECONDS)
+        yield
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    with _writing_cache():
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def _writing_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot write to {cache_dir()}: {error.strerror}; set STRATA_CACHE") from None
