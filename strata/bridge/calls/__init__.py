@@ -1,0 +1,1 @@
+"""Private. The bridge's Level Zero functions, grouped by the objects that they work on."""

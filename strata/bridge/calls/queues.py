@@ -1,0 +1,101 @@
+"""Command queues and fences."""
+
+import dataclasses
+
+from strata.bridge.backend import Job, Queue, Recording, ZeError
+from strata.bridge.calls.lists import CommandList
+from strata.bridge.calls.state import (
+    Context,
+    DeviceObject,
+    Handle,
+    Pointer,
+    State,
+    checked,
+    same_context,
+    unsupported,
+)
+from strata.ze import bindings as ze
+
+
+@dataclasses.dataclass
+class CommandQueue:
+    context: Context
+    ordinal: int
+    inner: Queue
+
+
+@dataclasses.dataclass
+class Fence:
+    queue: CommandQueue
+    job: Job | None = None
+
+
+class QueueCalls:
+    def __init__(self, state: State) -> None:
+        self._state = state
+
+    def zeCommandQueueCreate(self, context: Handle, device: Handle, desc: Pointer, out: Pointer) -> None:
+        state = self._state
+        owner = state.get(context, Context)
+        state.get(device, DeviceObject)
+        struct = checked(desc)
+        group = state.queue_group(struct.ordinal)
+        if struct.index >= group.queues:
+            raise ZeError(f"ordinal {struct.ordinal} has {group.queues} queues, so no index {struct.index}")
+        if struct.mode != ze.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS:
+            raise ZeError("a queue that is not ASYNCHRONOUS may make every submission an unbounded wait")
+        out[0] = state.add(CommandQueue(owner, struct.ordinal, state.backend.new_queue(group)), context)
+
+    def zeCommandQueueDestroy(self, queue: Handle) -> None:
+        self._state.get_childless(queue, CommandQueue).inner.close()
+        self._state.remove(queue)
+
+    def zeCommandQueueExecuteCommandLists(
+        self, handle: Handle, count: int, lists: Pointer, fence_handle: Handle
+    ) -> None:
+        state = self._state
+        state.refuse_if_lost()
+        queue = state.get(handle, CommandQueue)
+        if not fence_handle:
+            raise unsupported("submissions without a fence")
+        fence = state.get(fence_handle, Fence)
+        if fence.queue is not queue:
+            raise ZeError(
+                "the fence belongs to another queue", ze.ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT
+            )
+        if fence.job is not None:
+            raise ZeError(
+                "the fence is reused without a reset", ze.ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT
+            )
+        if not count:
+            raise ZeError("a submission needs at least one list", ze.ZE_RESULT_ERROR_INVALID_SIZE)
+        fence.job = queue.inner.run([self._recording(queue, item) for item in lists[:count]])
+
+    def zeFenceCreate(self, queue: Handle, desc: Pointer, out: Pointer) -> None:
+        if checked(desc).flags:
+            raise unsupported("fence flags")
+        out[0] = self._state.add(Fence(self._state.get(queue, CommandQueue)), queue)
+
+    def zeFenceDestroy(self, fence: Handle) -> None:
+        self.zeFenceReset(fence)
+        self._state.remove(fence)
+
+    def zeFenceQueryStatus(self, fence: Handle) -> int:
+        job = self._state.get(fence, Fence).job
+        return ze.ZE_RESULT_SUCCESS if job is not None and job.done() else ze.ZE_RESULT_NOT_READY
+
+    def zeFenceReset(self, handle: Handle) -> None:
+        fence = self._state.get(handle, Fence)
+        if fence.job is not None:
+            fence.job.close()
+        fence.job = None
+
+    def _recording(self, queue: CommandQueue, handle: Handle) -> Recording:
+        source = self._state.get(handle, CommandList)
+        same_context(source.context, queue.context, "the list")
+        if source.ordinal != queue.ordinal:
+            message = f"a list of ordinal {source.ordinal} is submitted to a queue of ordinal {queue.ordinal}"
+            raise ZeError(message, ze.ZE_RESULT_ERROR_INVALID_COMMAND_LIST_TYPE)
+        if source.recording is None:
+            raise ZeError("the list is not closed")
+        return source.recording

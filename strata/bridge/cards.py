@@ -1,0 +1,68 @@
+"""The Arc cards that the bridge can impersonate, as Intel's driver source describes them."""
+
+import dataclasses
+
+from strata.bridge.backend import Properties, QueueGroup
+
+_GIB = 1 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Card:
+    name: str
+    device_id: int
+    vram_bytes: int
+    max_alloc_bytes: int | None  # None: all of its memory
+    sub_group_sizes: tuple[int, ...]
+    local_memory_bytes: int
+    copy_fill_pattern: int  # the widest that the copy engine takes, in bytes
+    xmx_width: int
+    fp64: bool
+
+    def properties(self, host: Properties) -> Properties:
+        """What the card reports, when `host` really runs its kernels."""
+        memory = self.vram_bytes * 95 // 100  # the driver keeps the rest
+        return Properties(
+            name=f"{self.name} (simulated)",
+            gpu=True,
+            vendor_id=0x8086,
+            device_id=self.device_id,
+            driver_version=host.driver_version,
+            build_key=f"{self.name} on {host.build_key}",
+            memory_bytes=memory,
+            max_alloc_bytes=self.max_alloc_bytes or memory,
+            sub_group_sizes=self.sub_group_sizes,
+            max_group_size=1024,
+            local_memory_bytes=self.local_memory_bytes,
+            compute_units=32,
+            queue_groups=(
+                QueueGroup(compute=True, queues=1, max_fill_pattern=128),
+                QueueGroup(compute=False, queues=1, max_fill_pattern=self.copy_fill_pattern),
+            ),
+        )
+
+
+CARDS = {
+    "a770": Card(
+        name="Intel Arc A770",
+        device_id=0x56A0,
+        vram_bytes=16 * _GIB,
+        max_alloc_bytes=4 * _GIB - 8192,
+        sub_group_sizes=(8, 16, 32),
+        local_memory_bytes=64 << 10,
+        copy_fill_pattern=16,
+        xmx_width=8,
+        fp64=False,
+    ),
+    "b70": Card(
+        name="Intel Arc Pro B70",
+        device_id=0xE223,
+        vram_bytes=32 * _GIB,
+        max_alloc_bytes=None,
+        sub_group_sizes=(16, 32),
+        local_memory_bytes=128 << 10,
+        copy_fill_pattern=1,
+        xmx_width=16,
+        fp64=True,
+    ),
+}

@@ -1,0 +1,161 @@
+"""Closed lists as ready-made C calls, and the threads that replay them in order."""
+
+import ctypes
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from ctypes import c_size_t, c_void_p
+from typing import Any
+
+from strata.bridge.backend import Barrier, Command, Copy, Fill, Launch, Wait
+from strata.bridge.opencl import Runtime, check
+
+_WAIT_NAP = 100e-6  # seconds between looks at an event that another queue signals
+_SIGNALLED = b"\1\0\0\0"
+
+# A function that takes the OpenCL queue and then these arguments, and returns an OpenCL status.
+_Step = tuple[Callable[..., int], tuple[Any, ...]]
+
+
+class CpuEvent:
+    """A word of memory that the runtime fills, in order with the kernels."""
+
+    def __init__(self) -> None:
+        self.flag = ctypes.c_uint32()
+
+    def signalled(self) -> bool:
+        return bool(self.flag.value)
+
+    def reset(self) -> None:
+        self.flag.value = 0
+
+    def close(self) -> None:
+        """The word stays for as long as a recording names it."""
+
+
+class CpuRecording:
+    """A compute list goes through the runtime. A copy list does not, so it runs beside the kernels."""
+
+    def __init__(self, runtime: Runtime, commands: Sequence[Command], compute: bool) -> None:
+        self._runtime = runtime
+        self._kernels: list[c_void_p] = []
+        translate = self._enqueued if compute else _direct
+        self.steps = [translate(command) for command in commands if command != Barrier(None)]
+
+    def close(self) -> None:
+        for kernel in self._kernels:
+            self._runtime.call("clReleaseKernel", kernel)
+
+    def _enqueued(self, command: Command) -> _Step:
+        cl = self._runtime.cl
+        no_events = (0, None, None)
+        match command:
+            case Launch(groups=groups, group_size=size):
+                kernel = command.program.bind(command)
+                self._kernels.append(kernel)
+                items = (c_size_t * 3)(*(count * width for count, width in zip(groups, size, strict=True)))
+                return cl.clEnqueueNDRangeKernel, (kernel, 3, None, items, (c_size_t * 3)(*size), *no_events)
+            case Copy(dst, src):
+                places = c_void_p(dst.address), c_void_p(src.address)
+                return cl.clEnqueueSVMMemcpy, (0, *places, c_size_t(src.nbytes), *no_events)
+            case Fill(dst, pattern):
+                sizes = c_size_t(len(pattern)), c_size_t(dst.nbytes)
+                return cl.clEnqueueSVMMemFill, (c_void_p(dst.address), pattern, *sizes, *no_events)
+            case Barrier(event):
+                word = c_size_t(len(_SIGNALLED))
+                return cl.clEnqueueSVMMemFill, (ctypes.byref(event.flag), _SIGNALLED, word, word, *no_events)
+            case Wait(event):
+                return self._drain_and_wait, (event,)
+
+    def _drain_and_wait(self, handle: c_void_p, event: CpuEvent) -> int:
+        if event.signalled():
+            return 0
+        # The signal may depend on what is already enqueued, which needs this thread's help to run.
+        return self._runtime.cl.clFinish(handle) or _wait(handle, event)
+
+
+def _direct(command: Command) -> _Step:
+    match command:
+        case Copy():
+            return _copy, (command,)
+        case Fill():
+            return _fill, (command,)
+        case Barrier(event):
+            return _signal, (event,)
+        case Wait(event):
+            return _wait, (event,)
+    raise ValueError("a copy list cannot launch kernels")
+
+
+def _copy(_: object, command: Copy) -> int:
+    ctypes.memmove(command.dst.address, command.src.address, command.src.nbytes)
+    return 0
+
+
+def _fill(_: object, command: Fill) -> int:
+    ctypes.memset(command.dst.address, command.pattern[0], command.dst.nbytes)
+    return 0
+
+
+def _signal(_: object, event: CpuEvent) -> int:
+    event.flag.value = 1
+    return 0
+
+
+def _wait(_: object, event: CpuEvent) -> int:
+    while not event.signalled():  # like a real engine; the host's deadline covers it
+        time.sleep(_WAIT_NAP)
+    return 0
+
+
+class CpuJob:
+    def __init__(self, recordings: Sequence[CpuRecording]) -> None:
+        self.recordings = recordings
+        self.finished = False
+
+    def done(self) -> bool:
+        return self.finished
+
+    def close(self) -> None:
+        """A job holds nothing of the runtime's."""
+
+
+class CpuQueue:
+    def __init__(self, runtime: Runtime, compute: bool, on_failure: Callable[[Exception], None]) -> None:
+        self._runtime = runtime
+        self._handle = runtime.new_queue() if compute else None
+        self._on_failure = on_failure
+        self._jobs: queue.SimpleQueue[CpuJob | None] = queue.SimpleQueue()  # bounded by the caller's fences
+        name = "strata-compute" if compute else "strata-copy"
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def run(self, recordings: Sequence[CpuRecording]) -> CpuJob:
+        job = CpuJob(recordings)
+        self._jobs.put(job)
+        return job
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join(timeout=1)
+
+    def _serve(self) -> None:
+        try:
+            while job := self._jobs.get():
+                self._replay(job)
+            if self._handle:
+                self._runtime.call("clReleaseCommandQueue", self._handle)
+        except Exception as error:
+            self._on_failure(error)
+
+    def _replay(self, job: CpuJob) -> None:
+        handle = self._handle
+        for recording in job.recordings:
+            for function, args in recording.steps:
+                if status := function(handle, *args):
+                    check(function.__name__, status)
+        if handle:
+            # The thread inside clFinish is one of the runtime's workers.
+            self._runtime.call("clFinish", handle)
+        job.finished = True

@@ -1,0 +1,87 @@
+"""What this process may use of its machine: cores, memory and instruction set."""
+
+import enum
+import math
+import os
+from collections.abc import Iterator, Set
+from pathlib import Path
+
+from strata._errors import OptionError
+
+_CPUS = Path("/sys/devices/system/cpu")
+_CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
+
+
+class Isa(enum.IntEnum):
+    """The values of the specialisation constant through which CPU kernels choose their instructions."""
+
+    PORTABLE = 0
+    AVX2 = 1
+    AVXVNNI = 2
+    AVX512 = 3
+    AVX512VNNI = 4
+
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq"}
+_NEEDS: dict[Isa, set[str]] = {
+    Isa.PORTABLE: set(),
+    Isa.AVX2: _AVX2,
+    Isa.AVXVNNI: _AVX2 | {"avx_vnni"},
+    Isa.AVX512: _AVX512,
+    Isa.AVX512VNNI: _AVX512 | {"avx512_vnni"},
+}
+
+
+def cpu_flags() -> set[str]:
+    for line in Path("/proc/cpuinfo").read_text().splitlines():
+        if line.startswith("flags"):
+            return set(line.partition(":")[2].split())
+    return set()
+
+
+def isa_cap() -> Isa:
+    name = os.environ.get("STRATA_CPU_ISA", "").strip() or max(Isa).name
+    if name.upper() not in Isa.__members__:
+        choices = ", ".join(isa.name.lower() for isa in Isa)
+        raise OptionError(f"STRATA_CPU_ISA is {name!r}: use one of {choices}")
+    return Isa[name.upper()]
+
+
+def best_isa(flags: Set[str], cap: Isa) -> Isa:
+    return max(isa for isa, needs in _NEEDS.items() if isa <= cap and needs <= flags)
+
+
+def default_threads() -> int:
+    """The physical cores in our affinity mask, within the cgroup's CPU limit."""
+    cores = {
+        _read(_CPUS / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)
+    }
+    quotas = [text.split() for text in _cgroup_values("cpu.max")]
+    quotas.append([_read(_CGROUPS / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
+    # Rounded down: a throttled thread holds up all the others at the end of a kernel.
+    limits = [math.floor(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return max(1, min([len(cores), *limits]))
+
+
+def memory_bytes() -> int:
+    """Physical memory, within the cgroup's limit."""
+    limits = [*_cgroup_values("memory.max"), _read(_CGROUPS / "memory/memory.limit_in_bytes")]
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _cgroup_values(name: str) -> Iterator[str]:
+    """A version 2 setting of our cgroup and of each one above it."""
+    for line in _read(_OWN_CGROUP).splitlines():
+        if line.startswith("0::/"):
+            own = Path(line.removeprefix("0::/"))
+            yield from filter(None, (_read(_CGROUPS / group / name) for group in (own, *own.parents)))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

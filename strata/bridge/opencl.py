@@ -1,0 +1,187 @@
+"""Intel's OpenCL runtime for CPUs: loading it, and the few calls that the bridge makes."""
+
+import ctypes
+import importlib.metadata
+import os
+import threading
+from collections.abc import Mapping
+from ctypes import byref, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from strata._errors import DeviceError, OptionError
+from strata.bridge import machine
+from strata.bridge.backend import BuildError, Launch, Span, ZeError
+from strata.bridge.machine import Isa
+from strata.ze import bindings as ze
+
+_PACKAGE = "intel-opencl-rt"
+
+_DEVICE_TYPE_CPU = 2
+_DEVICE_VENDOR_ID = 0x1001
+_DEVICE_MAX_COMPUTE_UNITS = 0x1002
+_DEVICE_MAX_WORK_GROUP_SIZE = 0x1004
+_DEVICE_LOCAL_MEM_SIZE = 0x1023
+_DEVICE_NAME = 0x102B
+_DEVICE_SUB_GROUP_SIZES_INTEL = 0x4108
+_PROGRAM_BINARY_SIZES = 0x1165
+_PROGRAM_BINARIES = 0x1166
+_PROGRAM_BUILD_LOG = 0x1183
+_KERNEL_LOCAL_MEM_SIZE = 0x11B2
+
+# The runtime's name for the code generator that matches a capped instruction set.
+_TARGETS = {
+    Isa.PORTABLE: "corei7",
+    Isa.AVX2: "core-avx2",
+    Isa.AVXVNNI: "sierraforest",
+    Isa.AVX512: "skx",
+}
+
+_lock = threading.Lock()
+_loaded: "Runtime | None" = None
+
+
+def load_runtime(threads: int | None) -> "Runtime":
+    """The runtime reads its settings once per process, so the first caller fixes them."""
+    global _loaded
+    with _lock:
+        if _loaded is None:
+            _loaded = Runtime(threads or machine.default_threads())
+        if threads is not None and threads != _loaded.threads_asked:
+            raise OptionError(
+                f"this process already runs its CPU device on {_loaded.threads_asked} threads: "
+                f"start another process for {threads}"
+            )
+        return _loaded
+
+
+class Runtime:
+    """No function has `argtypes`: passing ready-made ctypes values is the cheapest way to call."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads_asked = threads
+        self.flags = machine.cpu_flags()
+        self.isa = machine.best_isa(self.flags, machine.isa_cap())
+        if self.isa != machine.best_isa(self.flags, max(Isa)):
+            os.environ["CL_CONFIG_CPU_TARGET_ARCH"] = _TARGETS[self.isa]
+        self.target = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", "auto")
+        os.environ["DPCPP_CPU_NUM_CUS"] = str(threads)
+        self.cl, self.version = _open_library()
+
+        platform, self._device = c_void_p(), c_void_p()
+        self.call("clGetPlatformIDs", 1, byref(platform), None)
+        self.call("clGetDeviceIDs", platform, c_uint64(_DEVICE_TYPE_CPU), 1, byref(self._device), None)
+        self._context = self.create("clCreateContext", None, 1, byref(self._device), None, None)
+
+        self.name = _text(self._device_info(_DEVICE_NAME))
+        self.vendor_id = _number(self._device_info(_DEVICE_VENDOR_ID))
+        self.threads = _number(self._device_info(_DEVICE_MAX_COMPUTE_UNITS))
+        self.max_group_size = _number(self._device_info(_DEVICE_MAX_WORK_GROUP_SIZE))
+        self.local_memory_bytes = _number(self._device_info(_DEVICE_LOCAL_MEM_SIZE))
+        self.sub_group_sizes = tuple(memoryview(self._device_info(_DEVICE_SUB_GROUP_SIZES_INTEL)).cast("Q"))
+
+    def call(self, name: str, *args: Any) -> None:
+        check(name, getattr(self.cl, name)(*args))
+
+    def create(self, name: str, *args: Any) -> c_void_p:
+        function, status = getattr(self.cl, name), c_int32()
+        function.restype = c_void_p
+        handle = c_void_p(function(*args, byref(status)))
+        check(name, status.value)
+        return handle
+
+    def info(self, name: str, *args: Any) -> bytes:
+        size = c_size_t()
+        self.call(name, *args, c_size_t(0), None, byref(size))
+        data = ctypes.create_string_buffer(size.value)
+        self.call(name, *args, size, data, None)
+        return data.raw
+
+    def new_queue(self) -> c_void_p:
+        """An in-order queue."""
+        return self.create("clCreateCommandQueueWithProperties", self._context, self._device, None)
+
+    def build(self, spirv: bytes, constants: Mapping[int, int]) -> "Program":
+        handle = self.create("clCreateProgramWithIL", self._context, spirv, c_size_t(len(spirv)))
+        for key, value in constants.items():
+            self.call("clSetProgramSpecializationConstant", handle, key, c_size_t(4), byref(c_uint32(value)))
+        return self._finish(handle)
+
+    def load(self, binary: bytes) -> "Program":
+        size, data = byref(c_size_t(len(binary))), byref(c_char_p(binary))
+        device = byref(self._device)
+        return self._finish(
+            self.create("clCreateProgramWithBinary", self._context, 1, device, size, data, None)
+        )
+
+    def local_bytes(self, kernel: c_void_p) -> int:
+        return _number(self.info("clGetKernelWorkGroupInfo", kernel, self._device, _KERNEL_LOCAL_MEM_SIZE))
+
+    def _finish(self, program: c_void_p) -> "Program":
+        if self.cl.clBuildProgram(program, 1, byref(self._device), b"", None, None):
+            log = _text(self.info("clGetProgramBuildInfo", program, self._device, _PROGRAM_BUILD_LOG))
+            self.call("clReleaseProgram", program)
+            raise BuildError(log)
+        return Program(self, program)
+
+    def _device_info(self, key: int) -> bytes:
+        return self.info("clGetDeviceInfo", self._device, key)
+
+
+class Program:
+    def __init__(self, runtime: Runtime, handle: c_void_p) -> None:
+        self._runtime = runtime
+        self._handle = handle
+
+    def bind(self, launch: Launch) -> c_void_p:
+        """A new kernel object that holds one launch's arguments. The caller releases it."""
+        runtime = self._runtime
+        kernel = runtime.create("clCreateKernel", self._handle, launch.kernel.name.encode())
+        for index, argument in enumerate(launch.arguments):
+            if isinstance(argument, bytes):
+                runtime.call("clSetKernelArg", kernel, index, c_size_t(len(argument)), argument)
+            else:
+                address = argument.address if isinstance(argument, Span) else None
+                runtime.call("clSetKernelArgSVMPointer", kernel, index, c_void_p(address))
+        return kernel
+
+    def local_bytes(self, name: str) -> int:
+        kernel = self._runtime.create("clCreateKernel", self._handle, name.encode())
+        nbytes = self._runtime.local_bytes(kernel)
+        self._runtime.call("clReleaseKernel", kernel)
+        return nbytes
+
+    def binary(self) -> bytes:
+        size = _number(self._runtime.info("clGetProgramInfo", self._handle, _PROGRAM_BINARY_SIZES))
+        data = ctypes.create_string_buffer(size)
+        pointer = byref(c_void_p(ctypes.addressof(data)))
+        self._runtime.call("clGetProgramInfo", self._handle, _PROGRAM_BINARIES, c_size_t(8), pointer, None)
+        return data.raw
+
+    def close(self) -> None:
+        self._runtime.call("clReleaseProgram", self._handle)
+
+
+def check(name: str, status: int) -> None:
+    if status:
+        raise ZeError(f"{name} returned OpenCL error {status}", ze.ZE_RESULT_ERROR_UNKNOWN)
+
+
+def _open_library() -> tuple[ctypes.CDLL, str]:
+    """Opened by path, because the ICD file that the package installs names a folder that does not exist."""
+    remedy = f"run `pip install {_PACKAGE} intel-cmplr-lib-rt`, or choose another --device"
+    try:
+        package = importlib.metadata.distribution(_PACKAGE)
+        path = next(file for file in package.files or () if file.name == "libintelocl.so")
+        return ctypes.CDLL(os.path.normpath(path.locate())), package.version
+    except (importlib.metadata.PackageNotFoundError, StopIteration):
+        raise DeviceError(f"Intel's CPU runtime is not installed: {remedy}") from None
+    except OSError as error:
+        raise DeviceError(f"Intel's CPU runtime does not load ({error}): {remedy}") from None
+
+
+def _number(data: bytes) -> int:
+    return int.from_bytes(data, "little")
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="replace").strip()

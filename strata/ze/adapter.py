@@ -1,0 +1,93 @@
+"""What a Level Zero library offers: its drivers, their devices and each device's properties."""
+
+import ctypes
+import dataclasses
+from collections.abc import Callable
+from typing import Literal
+
+from strata._errors import DeviceError
+from strata.ze import bindings as ze
+from strata.ze.api import Api, new
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceInfo:
+    name: str
+    kind: Literal["gpu", "cpu"]
+    discrete: bool
+    vendor_id: int
+    device_id: int
+    driver_version: str
+    memory_bytes: int
+    max_alloc_bytes: int
+    sub_group_sizes: tuple[int, ...]
+    max_group_size: int
+    local_memory_bytes: int
+    compute_units: int  # threads in use on a CPU; Xe-cores or SMs on a GPU
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """A device that has been found but not opened."""
+
+    api: Api
+    handle: int
+    info: DeviceInfo
+    identity: bytes  # differs whenever compiled modules cannot be shared
+
+
+def find_adapters(resolve: Callable[[str], int | None]) -> list[Adapter]:
+    """Every device behind a library: discrete cards first, otherwise in the library's order."""
+    adapters = []
+    for driver in _drivers(Api(resolve)):
+        api = Api(resolve, driver)
+        for handle in api.array(api.zeDeviceGet, driver, ctypes.c_void_p):
+            adapters.append(_describe(Api(resolve, driver), handle))
+    return sorted(adapters, key=lambda adapter: not adapter.info.discrete)
+
+
+def _drivers(api: Api) -> list[int]:
+    count = ctypes.c_uint32()
+    wanted = new(ze.ze_init_driver_type_desc_t, flags=ze.ZE_INIT_DRIVER_TYPE_FLAG_GPU)
+    try:
+        api.zeInitDrivers(count, None, wanted)
+    except DeviceError:
+        count.value = 0
+    if count.value:
+        handles = (ctypes.c_void_p * count.value)()
+        api.zeInitDrivers(count, handles, wanted)
+    else:
+        # The loader or the driver predates Level Zero 1.10. Handles from the two ways are never mixed.
+        api.zeInit(ze.ZE_INIT_FLAG_GPU_ONLY)
+        api.zeDriverGet(count, None)
+        handles = (ctypes.c_void_p * count.value)()
+        api.zeDriverGet(count, handles)
+    return [handle for handle in handles[: count.value] if handle]
+
+
+def _describe(api: Api, handle: int) -> Adapter:
+    driver = new(ze.ze_driver_properties_t)
+    api.zeDriverGetProperties(api.driver, driver)
+    device = new(ze.ze_device_properties_t)
+    api.zeDeviceGetProperties(handle, device)
+    compute = new(ze.ze_device_compute_properties_t)
+    api.zeDeviceGetComputeProperties(handle, compute)
+    memories = api.array(api.zeDeviceGetMemoryProperties, handle, ze.ze_device_memory_properties_t)
+
+    gpu = device.type == ze.ZE_DEVICE_TYPE_GPU
+    version = driver.driverVersion
+    info = DeviceInfo(
+        name=device.name.decode(errors="replace"),
+        kind="gpu" if gpu else "cpu",
+        discrete=gpu and not device.flags & ze.ZE_DEVICE_PROPERTY_FLAG_INTEGRATED,
+        vendor_id=device.vendorId,
+        device_id=device.deviceId,
+        driver_version=f"{version >> 24}.{version >> 16 & 0xFF}.{version & 0xFFFF}",
+        memory_bytes=sum(memory.totalSize for memory in memories),
+        max_alloc_bytes=device.maxMemAllocSize,
+        sub_group_sizes=tuple(compute.subGroupSizes[: compute.numSubGroupSizes]),
+        max_group_size=compute.maxTotalGroupSize,
+        local_memory_bytes=compute.maxSharedLocalMemory,
+        compute_units=device.numSlices * device.numSubslicesPerSlice,
+    )
+    return Adapter(api, handle, info, bytes(device.uuid) + bytes(driver.uuid) + version.to_bytes(4))

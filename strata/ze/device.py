@@ -1,0 +1,153 @@
+"""An open device: a context, two queues and everything made in them."""
+
+import ctypes
+import logging
+import mmap
+from collections.abc import Mapping, Sequence
+
+from strata._errors import DeviceError
+from strata.ze import bindings as ze
+from strata.ze.adapter import Adapter
+from strata.ze.api import new
+from strata.ze.events import Event, EventPool
+from strata.ze.memory import Buffer, HostBuffer, map_pages, view_of
+from strata.ze.module import Module
+from strata.ze.queue import Queue
+
+_log = logging.getLogger(__name__)
+
+_ALIGNMENT = 64
+
+# A device may be writing to our mappings, so garbage collection must never unmap them.
+_unreleased: set["Device"] = set()
+
+
+class Device:
+    def __init__(self, adapter: Adapter) -> None:
+        self.info = adapter.info
+        self._adapter = adapter
+        self._api = api = adapter.api
+        self._buffers: set[Buffer] = set()
+        self._owned: list[Module | EventPool] = []
+        self._closed = False
+
+        extensions = api.array(
+            api.zeDriverGetExtensionProperties, api.driver, ze.ze_driver_extension_properties_t
+        )
+        self._can_import = any(item.name == ze.ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME for item in extensions)
+        groups = api.array(
+            api.zeDeviceGetCommandQueueGroupProperties, adapter.handle, ze.ze_command_queue_group_properties_t
+        )
+        compute, copy = _choose_engines(groups)
+        self._context = api.create(api.zeContextCreate, api.driver, new(ze.ze_context_desc_t))
+        self.compute = Queue(adapter, self._context, "compute", *compute)
+        self.copy = Queue(adapter, self._context, "copy", *copy) if copy else self.compute
+        _unreleased.add(self)
+
+    def alloc(self, nbytes: int, name: str) -> Buffer:
+        """Device memory, with undefined contents."""
+        self._check_size(nbytes, name)
+        api = self._api
+        desc = new(ze.ze_device_mem_alloc_desc_t)
+        try:
+            address = api.create(
+                api.zeMemAllocDevice, self._context, desc, nbytes, _ALIGNMENT, self._adapter.handle
+            )
+        except DeviceError as error:
+            raise type(error)(f"cannot allocate {nbytes} bytes for {name!r}: {error}") from None
+        buffer = Buffer(address, nbytes, name)
+        self._keep(buffer)
+        return buffer
+
+    def alloc_host(self, nbytes: int, name: str) -> HostBuffer:
+        """Page-aligned host memory that the device can reach."""
+        self._check_size(nbytes, name)
+        api = self._api
+        buffer = self._import_pages(nbytes, name) if self._can_import else None
+        if buffer is None:
+            desc = new(ze.ze_host_mem_alloc_desc_t)
+            address = api.create(api.zeMemAllocHost, self._context, desc, nbytes, mmap.PAGESIZE)
+            buffer = HostBuffer(address, view_of(address, nbytes), name, direct_io=False)
+        self._keep(buffer)
+        return buffer
+
+    def free(self, buffer: Buffer) -> None:
+        """Release an allocation that nothing in flight uses. Lists that name it become invalid."""
+        if buffer not in self._buffers:
+            raise ValueError(f"{buffer!r} is a view, is already freed or belongs to another device")
+        self._api.zeMemFree(self._context, buffer.address)
+        self._buffers.remove(buffer)
+        del self._api.names[buffer.address]
+        if isinstance(buffer, HostBuffer):
+            buffer.view = memoryview(b"")  # the pages go with their last view
+
+    def load_module(self, spirv: bytes, constants: Mapping[int, int]) -> Module:
+        """Build a module with 32-bit specialisation constants. Ids that it lacks are ignored."""
+        module = Module(self._adapter, self._context, spirv, constants)
+        self._owned.append(module)
+        return module
+
+    def new_events(self, count: int) -> list[Event]:
+        pool = EventPool(self._adapter, self._context, count)
+        self._owned.append(pool)
+        return list(pool.events)
+
+    def close(self) -> None:
+        """Release everything. A lost or busy device is left to the process's exit: freeing could block."""
+        if self._closed:
+            return
+        self._closed = True
+        queues = {self.compute, self.copy}
+        if self._api.loss or not all(queue.idle() for queue in queues):
+            _log.info(
+                "%s is lost or still busy: its memory is released when the process ends", self.info.name
+            )
+            return
+        for item in (*queues, *self._owned):
+            item.destroy()
+        for buffer in list(self._buffers):
+            self.free(buffer)
+        self._api.zeContextDestroy(self._context)
+        _unreleased.remove(self)
+
+    def _import_pages(self, nbytes: int, name: str) -> HostBuffer | None:
+        """O_DIRECT cannot pin the driver's own host memory, but it can pin ours."""
+        api = self._api
+        try:
+            address, pages = map_pages(nbytes)
+        except OSError as error:
+            raise DeviceError(f"cannot map {nbytes} bytes for {name!r}: {error.strerror}") from None
+        mapping = new(ze.ze_external_memmap_sysmem_ext_desc_t, pSystemMemory=address, size=pages.nbytes)
+        desc = new(ze.ze_host_mem_alloc_desc_t, pNext=ctypes.addressof(mapping))
+        try:
+            api.create(api.zeMemAllocHost, self._context, desc, pages.nbytes, mmap.PAGESIZE)
+        except DeviceError as error:
+            api.raise_if_lost()
+            _log.warning("the driver will not import %r, so direct reads cannot use it: %s", name, error)
+            return None
+        return HostBuffer(address, pages[:nbytes], name, direct_io=True)
+
+    def _check_size(self, nbytes: int, name: str) -> None:
+        # Intel's driver accepts an oversized import, then copies wrong bytes.
+        limit = self.info.max_alloc_bytes
+        if not 0 < nbytes <= limit:
+            raise DeviceError(f"cannot allocate {nbytes} bytes for {name!r}: the device takes 1 to {limit}")
+
+    def _keep(self, buffer: Buffer) -> None:
+        self._buffers.add(buffer)
+        self._api.names[buffer.address] = buffer.name
+
+
+def _choose_engines(
+    groups: Sequence[ze.ze_command_queue_group_properties_t],
+) -> tuple[tuple[int, int], tuple[int, int] | None]:
+    """The (ordinal, index) of the compute engine, and of another for copies if there is one."""
+    computes = ze.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE
+    copies = ze.ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY
+    compute = next((ordinal for ordinal, group in enumerate(groups) if group.flags & computes), None)
+    if compute is None:
+        raise DeviceError("the device has no compute queue: choose another with --device")
+    for ordinal, group in enumerate(groups):
+        if group.flags & (computes | copies) == copies:
+            return (compute, 0), (ordinal, 0)
+    return (compute, 0), (compute, 1) if groups[compute].numQueues > 1 else None

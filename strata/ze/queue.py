@@ -1,0 +1,166 @@
+"""Command queues, and waiting for what was submitted without ever blocking."""
+
+import ctypes
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from strata._errors import DeviceError, DeviceLostError, WindowTimeoutError
+from strata.ze import bindings as ze
+from strata.ze.adapter import Adapter
+from strata.ze.api import new
+from strata.ze.commands import CommandList
+from strata.ze.events import Event
+from strata.ze.polling import next_delay, poll
+
+_MAX_IN_FLIGHT = 64
+_STATUS_INTERVAL = 0.1  # seconds; zeDeviceGetStatus makes system calls
+
+
+class Queue:
+    """One engine of a device. Use it from the event loop's thread."""
+
+    def __init__(self, adapter: Adapter, context: int, name: str, ordinal: int, index: int) -> None:
+        self.name = name
+        self._adapter = adapter
+        self._api = api = adapter.api
+        self._context = context
+        self._ordinal = ordinal
+        mode = ze.ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS
+        desc = new(ze.ze_command_queue_desc_t, ordinal=ordinal, index=index, mode=mode)
+        self._handle = api.create(api.zeCommandQueueCreate, context, adapter.handle, desc)
+        self._lists: set[CommandList] = set()
+        self._free_fences: list[int] = []
+        self._in_flight: dict[Submission, int] = {}  # each one's fence
+
+    def new_list(self, name: str) -> CommandList:
+        api = self._api
+        desc = new(ze.ze_command_list_desc_t, commandQueueGroupOrdinal=self._ordinal)
+        handle = api.create(api.zeCommandListCreate, self._context, self._adapter.handle, desc)
+        commands = CommandList(api, handle, name, self._lists.remove)
+        self._lists.add(commands)
+        return commands
+
+    def submit(self, lists: Sequence[CommandList]) -> "Submission":
+        """Start closed lists. Only a barrier or an event orders one list after another."""
+        self._api.raise_if_lost()
+        fence = self._take_fence()
+        submission = Submission(self, tuple(lists))
+        handles = (ctypes.c_void_p * len(lists))(*[commands.handle for commands in lists])
+        try:
+            self._api.zeCommandQueueExecuteCommandLists(self._handle, len(lists), handles, fence)
+        except DeviceError as error:
+            self._free_fences.append(fence)
+            raise type(error)(f"{submission}: {error}") from None
+        self._in_flight[submission] = fence
+        return submission
+
+    def idle(self) -> bool:
+        """Whether everything submitted has finished."""
+        for submission in list(self._in_flight):
+            self._finished(submission)
+        return not self._in_flight
+
+    def destroy(self) -> None:
+        for commands in list(self._lists):
+            commands.destroy()
+        for fence in self._free_fences:
+            self._api.zeFenceDestroy(fence)
+        self._api.zeCommandQueueDestroy(self._handle)
+
+    def _take_fence(self) -> int:
+        if len(self._in_flight) == _MAX_IN_FLIGHT:
+            self.idle()  # takes back the fences of submissions that nobody waited for
+        if self._free_fences:
+            return self._free_fences.pop()
+        if len(self._in_flight) == _MAX_IN_FLIGHT:
+            raise DeviceError(f"the {self.name} queue has {_MAX_IN_FLIGHT} submissions running: wait for one")
+        return self._api.create(self._api.zeFenceCreate, self._handle, new(ze.ze_fence_desc_t))
+
+    def _finished(self, submission: "Submission") -> bool:
+        fence = self._in_flight.get(submission)
+        if fence is None:
+            return True
+        self._api.raise_if_lost()
+        if not self._api.zeFenceQueryStatus(fence):
+            return False
+        self._api.zeFenceReset(fence)
+        self._free_fences.append(self._in_flight.pop(submission))
+        return True
+
+    def _check_status(self) -> None:
+        """Fences stay silent on a dead device; only this call tells."""
+        self._api.zeDeviceGetStatus(self._adapter.handle)
+
+
+class Submission:
+    """Lists in flight. Whatever they use must be kept until `wait` returns; cancelling stops nothing."""
+
+    def __init__(self, queue: Queue, lists: Sequence[CommandList]) -> None:
+        self._queue = queue
+        self._lists = lists
+        self._submitted = time.monotonic()
+
+    async def wait(
+        self,
+        timeout: float,
+        *,
+        progress: Sequence[Event] = (),
+        on_progress: Callable[[int], None] | None = None,
+        expected: float | None = None,
+    ) -> None:
+        """Poll until the lists have finished, or `timeout` seconds pass without progress.
+
+        Each event of `progress`, as it is signalled in order, restarts the deadline and has its index
+        passed to `on_progress`. `expected` is the likely duration in seconds since the submit.
+        """
+        if not 0 < timeout < math.inf:
+            raise ValueError(f"a wait needs a positive, finite timeout, not {timeout}")
+        queue = self._queue
+        may_spin = queue._adapter.info.kind == "gpu"  # on the CPU, spinning takes a core from the kernels
+        started = time.monotonic()
+        deadline = started + timeout
+        status_due = started + _STATUS_INTERVAL
+        reached = 0
+
+        def note_progress(now: float) -> None:
+            nonlocal reached, deadline
+            while reached < len(progress) and progress[reached].signalled():
+                if on_progress:
+                    on_progress(reached)
+                reached += 1
+                deadline = now + timeout
+
+        def step() -> float | None:
+            nonlocal status_due
+            now = time.monotonic()
+            finished = queue._finished(self)
+            if on_progress:
+                note_progress(now)
+            if finished:
+                return None
+            if now >= status_due or now >= deadline:
+                status_due = now + _STATUS_INTERVAL
+                queue._check_status()
+                note_progress(now)
+                if now >= deadline:
+                    where = _position(reached, len(progress))
+                    raise WindowTimeoutError(f"{self} made no progress for {timeout:g} s{where}")
+            return min(next_delay(now - self._submitted, expected, may_spin), deadline - now)
+
+        try:
+            await poll(step)
+        except DeviceLostError as error:
+            raise DeviceLostError(f"{self} was lost{_position(reached, len(progress))}: {error}") from None
+
+    def __str__(self) -> str:
+        names = ", ".join(repr(commands.name) for commands in self._lists)
+        return f"list {names} on the {self._queue.name} queue"
+
+
+def _position(reached: int, count: int) -> str:
+    if not count:
+        return ""
+    if not reached:
+        return f" before the first of its {count} events"
+    return f" after event {reached - 1} (of 0 to {count - 1})"

@@ -1,0 +1,1 @@
+kernel void third(global double *x) { x[0] /= 3; }

@@ -1,0 +1,2 @@
+__attribute__((intel_reqd_sub_group_size(8)))
+kernel void width(global uint *out) { out[0] = get_max_sub_group_size(); }
