@@ -1,5 +1,6 @@
 """`strata.Engine`, the library's entry point."""
 
+import inspect
 import logging
 import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
@@ -59,8 +60,10 @@ class Engine:
         )
         if not isinstance(model, str | os.PathLike):
             raise Checks(OptionError).refusal("model", "a path or hf:OWNER/REPO", model)
-        if on_progress is not None and not callable(on_progress):
-            raise Checks(OptionError).refusal("on_progress", "a function", on_progress)
+        if on_progress is not None and (
+            not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
+        ):
+            raise Checks(OptionError).refusal("on_progress", "a plain function", on_progress)
 
         source = await find_source(os.fspath(model), options.device, on_progress)
         load = options.load_message(source.file.path, source.trained_context)
@@ -110,10 +113,7 @@ class Engine:
         """
 
         def encode() -> Sequence[int]:
-            if not isinstance(prompt, str):
-                return prompt
-            self._text.refuse_hopeless(prompt, self._rules.max_context)
-            return self._text.encode(prompt)
+            return self._text.encode(prompt, self._rules.max_context) if isinstance(prompt, str) else prompt
 
         return Generation(self._events(encode, sampling))
 
@@ -130,8 +130,7 @@ class Engine:
         """
 
         def encode() -> Sequence[int]:
-            self._text.refuse_hopeless_chat(messages, self._rules.max_context)
-            return self._text.encode_chat(messages, template_variables)
+            return self._text.encode_chat(messages, template_variables, self._rules.max_context)
 
         return Generation(self._events(encode, sampling))
 

@@ -211,7 +211,7 @@ class Worker:
 
 def _import_path() -> str:
     """Our own import path, so that a worker runs the same code whatever the working directory holds."""
-    entries = [entry for entry in sys.path if Path(entry).is_absolute()]
+    entries = [entry for entry in sys.path if isinstance(entry, str) and Path(entry).is_absolute()]
     root = str(Path(_errors.__file__).parents[1])
     return os.pathsep.join(entries if root in entries else [root, *entries])
 

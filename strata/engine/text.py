@@ -39,38 +39,33 @@ class Text:
             self._template = ChatTemplate.from_model(file, self._tokenizer)
             self.stop_ids = frozenset(self._tokenizer.stop_ids)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, max_context: int | None = None) -> list[int]:
+        """With `max_context`, a text that is far too long for it is refused without reading it all."""
         if not isinstance(text, str):
             raise _check.refusal("the text", "a string", text)
-        return self._require_tokenizer("give the prompt as token ids").encode(text, special=True)
+        tokenizer = self._require_tokenizer("give the prompt as token ids")
+        if max_context is not None:
+            _refuse_hopeless(tokenizer, text, max_context)
+        return tokenizer.encode(text, special=True, add_bos=True)
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any] | None,
+        max_context: int | None = None,
     ) -> list[int]:
-        self._require_tokenizer("give the prompt as token ids")
+        tokenizer = self._require_tokenizer("give the prompt as token ids")
         if self._template is None:
             raise RequestError("this model has no chat template; ask it to continue a plain prompt")
         variables = {} if variables is None else variables
         if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
             raise _check.refusal("template_variables", "a mapping from names to values", variables)
+        contents = _contents(messages)
+        if max_context is not None:
+            if len(messages) > max_context:
+                raise too_long(f"{len(messages)} messages", max_context)
+            _refuse_hopeless(tokenizer, "\n".join(contents), max_context)
         return self._template.encode(messages, **variables)
-
-    def refuse_hopeless(self, text: str, max_context: int) -> None:
-        """Raise if the start of `text` is already far too long, in time that depends on the context alone."""
-        size = _ALWAYS_COUNTED
-        while size < len(text):
-            # A cut changes only the tokens near it, for which a factor of two leaves ample room.
-            if (count := len(self.encode(text[:size]))) > 2 * max_context:
-                raise too_long(f"{count} tokens in its first {size} characters alone", max_context)
-            size *= 2
-
-    def refuse_hopeless_chat(self, messages: object, max_context: int) -> None:
-        """The same for what messages say. What is malformed is left for the template to report."""
-        if not isinstance(messages, list | tuple):
-            return
-        if len(messages) > max_context:
-            raise too_long(f"{len(messages)} messages", max_context)
-        self.refuse_hopeless("\n".join(text for message in messages for text in _said(message)), max_context)
 
     def decode(self, ids: list[int]) -> str:
         return "" if self._tokenizer is None else self._tokenizer.decode(ids)
@@ -89,8 +84,28 @@ class Text:
         return self._tokenizer
 
 
-def _said(message: object) -> list[str]:
-    content = message.get("content") if isinstance(message, Mapping) else None
-    parts = content if isinstance(content, list | tuple) else [content]
-    texts = (part.get("text") if isinstance(part, Mapping) else part for part in parts)
-    return [text for text in texts if isinstance(text, str)]
+def _contents(messages: object) -> list[str]:
+    """Checks what a template would render without complaint, but wrongly."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise _check.refusal("messages", "a list of at least one message", messages)
+    contents = []
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise _check.refusal(f"messages[{index}]", 'a mapping with a "role"', message)
+        content = message.get("content")
+        if isinstance(content, str):
+            contents.append(content)
+        elif content is not None or not message.get("tool_calls"):
+            raise _check.refusal(f'the "content" of messages[{index}]', "a string", content)
+    return contents
+
+
+def _refuse_hopeless(tokenizer: Tokenizer, text: str, max_context: int) -> None:
+    """Count ever longer beginnings, so that the work depends on the context and not on the text."""
+    size = _ALWAYS_COUNTED
+    while size < len(text):
+        count = len(tokenizer.encode(text[:size], special=True, add_bos=False))
+        # A cut changes only the tokens near it, for which a factor of two leaves ample room.
+        if count > 2 * max_context:
+            raise too_long(f"{count} tokens in its first {size} characters alone", max_context)
+        size *= 2

@@ -1,0 +1,98 @@
+"""The real worker on the CPU device, with a tiny model."""
+
+import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import strata
+from strata import Engine
+from tests.support.engines import children, collect, eventually, ids, is_running
+
+PROMPT = [5, 9, 2, 30, 11]
+SEEDED = {"max_tokens": 8, "seed": 1, "temperature": 1.0, "ignore_eos": True}
+
+ENDLESS_PROGRAM = """
+import asyncio, sys, strata
+
+async def main():
+    async with strata.Engine.open(sys.argv[1], device="cpu") as engine:
+        print("ready", flush=True)
+        while True:
+            async for event in engine.generate([1], ignore_eos=True):
+                pass
+
+try:
+    asyncio.run(main())
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+@pytest.mark.parametrize(
+    ("sent", "error"), [(signal.SIGKILL, strata.WorkerDiedError), (signal.SIGSTOP, strata.WindowTimeoutError)]
+)
+async def test_a_killed_or_frozen_worker_is_replaced_by_one_that_gives_the_same_tokens(
+    tiny_gguf, sent, error
+):
+    others = children()
+    async with Engine.open(tiny_gguf, device="cpu", window_timeout=3) as engine:
+        expected = ids(await collect(engine.generate(PROMPT, **SEEDED)))
+        (worker,) = children() - others
+        stream = engine.generate(PROMPT, ignore_eos=True)
+        await anext(stream)
+        await anext(stream)
+        os.kill(worker, sent)
+        with pytest.raises(error):
+            await collect(stream)
+        assert ids(await collect(engine.generate(PROMPT, **SEEDED))) == expected
+        assert worker not in children()
+
+
+async def test_a_request_that_was_left_does_not_disturb_the_next(tiny_gguf):
+    async with Engine.open(tiny_gguf, device="cpu") as engine:
+        expected = ids(await collect(engine.generate(PROMPT, **SEEDED)))
+        async for event in engine.generate([3] * 70, ignore_eos=True):
+            if isinstance(event, strata.Token):
+                break
+        assert ids(await collect(engine.generate(PROMPT, **SEEDED))) == expected
+        assert len(expected) == 8
+
+
+async def test_cancelling_while_the_model_loads(tiny_gguf):
+    async def load():
+        async with Engine.open(tiny_gguf, device="cpu", on_progress=lambda _: task.cancel()):
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(load())
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+async def test_ctrl_c_or_a_killed_parent_leaves_no_worker(tiny_gguf, sent, status):
+    command = [sys.executable, "-c", ENDLESS_PROGRAM, tiny_gguf]
+    parent = await asyncio.create_subprocess_exec(
+        *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True
+    )
+    try:
+        assert await parent.stdout.readline() == b"ready\n"
+        (worker,) = children(of=parent.pid)
+    finally:
+        os.killpg(parent.pid, sent)  # the whole group, as a terminal does
+        output = await parent.communicate()
+    assert (parent.returncode, output) == (status, (b"", b""))
+    await eventually(lambda: not is_running(worker), seconds=10)
+
+
+def test_the_example_in_the_manual(tiny_gguf):
+    manual = Path(__file__).parents[2] / "docs" / "library.md"
+    example = re.search(r"```python\n(.*?)```", manual.read_text(), re.DOTALL)[1]
+    run = subprocess.run([sys.executable, "-c", example, tiny_gguf], capture_output=True, text=True)
+    assert (run.returncode, run.stderr) == (0, "")
+    assert re.search(r"\n\[(stop|length) after \d+ tokens\]\n$", run.stdout)
