@@ -1,0 +1,27 @@
+// output[row] = gain * the matrix's row for its token. Grid: (rows).
+#define GPU_TEAM 64
+#include "weights.h"
+#include "window.h"
+
+TEAM_KERNEL void embed(global float *output, global const uchar *matrix, global const Row *rows,
+                       global const uint *live, uint blocks, float gain) {
+    if (GRID(0) >= *live) return;
+    uint token = rows[GRID(0)].token, spans = blocks * BLOCK_SPANS;
+    global const uchar *tile = tile_of(matrix, token / TILE, blocks);
+    for (uint span = MEMBER; span < spans; span += TEAM) {
+        Block block = block_of(tile, blocks, span / BLOCK_SPANS, token % TILE);
+        global float *out = output + ((ulong)GRID(0) * spans + span) * 32;
+#ifdef FLOAT_WEIGHTS
+        for (uint i = 0; i < 32; i++) out[i] = gain * weight(block, i);
+#else
+        Codes c = decode(block, span % BLOCK_SPANS);
+        EACH_WORD(i) {
+            float4 weights = c.scale[i / 4 % SCALES] * CONVERT(as_char4(c.codes[i]), float4);
+#ifndef SIGNED_CODES
+            weights -= c.offset[i / 4 % SCALES];
+#endif
+            ((global float4 *)out)[i] = gain * weights;
+        }
+#endif
+    }
+}

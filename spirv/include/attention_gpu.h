@@ -1,0 +1,88 @@
+// Attention's GPU shape: a team takes 16 queries of one KV head through pages of 64 keys.
+#pragma once
+
+#define QUERY_LANES (TEAM / TILE_QUERIES)         // members that share a query's softmax and output
+#define KEY_QUERIES (TILE_QUERIES / (TEAM / PAGE))  // queries that a member scores against its key
+
+typedef struct {
+    float4 queries[TILE_QUERIES][MAX_SIZE / 4];
+    float scores[TILE_QUERIES][PAGE + 1];
+} Tile;
+
+// Takes queries `first` up to `end` at most.
+INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end) {
+    uint kv_head = GRID(0) / splits, split = GRID(0) % splits;
+    uint count = SMALLER(end - first, TILE_QUERIES);
+    Row last = rows[(first + count - 1) / GROUP];
+    if (split > last.position / PAGE) return;
+
+    uint query = MEMBER / QUERY_LANES, lane = MEMBER % QUERY_LANES;
+    uint number = first + SMALLER(query, count - 1), position = rows[number / GROUP].position;
+    global const Vec *own = CONST_VECS(queries + (ulong)head_index(number, kv_head, kv_heads, 0, 1) * SIZE);
+    for (uint i = lane; i < SIZE / 4; i += QUERY_LANES) tile->queries[query][i] = own[i];
+
+    float top = -FLT_MAX, total = 0;
+    float4 output[MAX_SIZE / 4 / QUERY_LANES] = {0};
+    for (uint page = split; page <= last.position / PAGE; page += splits) {
+        ulong start = cache_index(pages[last.table + page] * PAGE, kv_head, kv_heads, SIZE);
+        // Cells past the last position may hold anything, NaN included, so they are never read.
+        uint filled = SMALLER(last.position + 1 - page * PAGE, PAGE);
+        team_sync();
+
+        uint key = MEMBER % PAGE, scored = MEMBER / PAGE * KEY_QUERIES;
+        if (key < filled && scored < count) {
+            float4 dots[KEY_QUERIES] = {0};
+            _Pragma("unroll 4") for (uint i = 0; i < SIZE / 8; i++) {
+                ushort8 k = as_ushort8(((global const uint4 *)(keys + start + key * SIZE))[i]);
+                UNROLL for (uint j = 0; j < KEY_QUERIES; j++) {
+                    local const float4 *q = &tile->queries[scored + j][2 * i];
+                    dots[j] = fma(from_half(k.hi), q[1], fma(from_half(k.lo), q[0], dots[j]));
+                }
+            }
+            UNROLL for (uint j = 0; j < KEY_QUERIES; j++) tile->scores[scored + j][key] = sum_of(dots[j]);
+        }
+        team_sync();
+
+        float4 scores;
+        UNROLL for (uint j = 0; j < 4; j++) {
+            bool seen = query < count && page * PAGE + lane + j * QUERY_LANES <= position;
+            scores[j] = seen ? tile->scores[query][lane + j * QUERY_LANES] : -INFINITY;
+        }
+        float page_top = lanes_max(max_of(scores), QUERY_LANES), new_top = LARGER(top, page_top);
+        float fade = exp(top - new_top);
+        top = new_top;
+        scores = exp(scores - top);
+        total = fma(total, fade, lanes_sum(sum_of(scores), QUERY_LANES));
+        UNROLL for (uint j = 0; j < 4; j++) tile->scores[query][lane + j * QUERY_LANES] = scores[j];
+        team_sync();
+
+        if (query >= count) continue;
+        EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES)) {
+            if (j * QUERY_LANES + lane >= SIZE / 4) continue;
+            global const HalfVec *column = (global const HalfVec *)(values + start) + j * QUERY_LANES + lane;
+            output[j] *= fade;
+            _Pragma("unroll 8") for (uint cell = 0; cell < filled; cell++)
+                output[j] = fma((float4)tile->scores[query][cell], from_half(column[cell * (SIZE / 4)]), output[j]);
+        }
+    }
+
+    if (query >= count) return;
+    uint index = head_index(number, kv_head, kv_heads, split, splits);
+    EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES))
+        if (j * QUERY_LANES + lane < SIZE / 4) AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + lane] = output[j];
+    if (lane == 0) stats[index] = (float2)(top, total);
+}
+
+#define ATTEND_ARGUMENTS sums, stats, queries, keys, values, pages, rows, live, kv_heads, splits
+
+TEAM_KERNEL void attend_decode(ATTEND_PARAMETERS) {
+    local Tile tile;
+    uint first = GRID(2) * GROUP;
+    if (GRID(2) < *live) attend(ATTEND_ARGUMENTS, &tile, first + GRID(1) * TILE_QUERIES, first + GROUP);
+}
+
+TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
+    local Tile tile;
+    uint first = GRID(1) * TILE_QUERIES;
+    if (first < *live * GROUP) attend(ATTEND_ARGUMENTS, &tile, first, *live * GROUP);
+}

@@ -1,0 +1,33 @@
+// A pick asks for the token after one row. strata/ops/records.py mirrors these layouts.
+#pragma once
+#include "team.h"
+#include "window.h"
+
+#define CHUNK 256  // logits that share one summary
+#define MAX_BIASES 300
+#define MAX_TOP 20
+#define NO_TOKEN 0xffffffffu
+
+typedef struct {
+    uint token;
+    float value;
+} Scored;
+
+typedef struct {
+    uint position, table;  // as in its Row
+    uint prompt_length;
+    uint forced;  // the token to score, or NO_TOKEN
+    uint seed_low, seed_high;
+    uint top_k, top_count, bias_count, masked;
+    float temperature, top_p, min_p, repetition, presence, frequency;
+    Scored biases[MAX_BIASES];
+} Pick;
+
+// Log-probabilities are the model's own, before penalties, mask and temperature.
+typedef struct {
+    Scored chosen;
+    Scored top[MAX_TOP];
+} Choice;
+
+// A pick's summaries are three runs of one float per chunk.
+enum { RAW_TOP, RAW_MASS, ADJUSTED_TOP, SUMMARIES };

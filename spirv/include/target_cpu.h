@@ -1,0 +1,27 @@
+// Primitives for Intel's OpenCL CPU runtime.
+#pragma once
+#include "target_spirv.h"
+
+// The hint turns the runtime's own vectoriser off: these kernels are vectors already.
+#define KERNEL kernel __attribute__((vec_type_hint(float16)))
+
+// The driver sets this from the processor's flags. The branches that it rules out are dropped
+// before instruction selection, which would abort on an intrinsic that the processor lacks.
+#define ISA CONSTANT(100, 0)
+#define HAS_AVX2 (ISA >= 1)
+#define HAS_AVX512 (ISA >= 3)
+#define HAS_VNNI (ISA >= 4)
+
+int8 x86_pmaddwd(short16, short16) __asm("llvm.x86.avx2.pmadd.wd");
+int16 x86_vpdpbusd(int16, int16, int16) __asm("llvm.x86.avx512.vpdpbusd.512");
+void llvm_prefetch(global const char *, int, int, int) __asm("llvm.prefetch.p1i8");
+
+// Asks for a cache line that will be read soon. The address need not be valid.
+INLINE void fetch_early(global const void *address) { llvm_prefetch(address, 0, 2, 1); }
+
+INLINE void team_sync(void) {}
+
+INLINE uint local_add(local uint *counter, uint amount) {
+    *counter += amount;
+    return *counter - amount;
+}

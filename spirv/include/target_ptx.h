@@ -1,0 +1,72 @@
+// Primitives for NVIDIA cards, and the few OpenCL built-ins that the kernels use.
+#pragma once
+
+#define SUB_GROUP 32
+#define KERNEL kernel
+
+// The driver replaces the number after the comment before it compiles the PTX.
+#define CONSTANT(id, fallback) CONSTANT_TEXT(id, fallback)
+#define CONSTANT_TEXT(id, fallback)                                                                \
+    ({                                                                                             \
+        uint value;                                                                                \
+        __asm("mov.u32 %0, /*constant " #id "*/ " #fallback ";" : "=r"(value));                    \
+        value;                                                                                     \
+    })
+
+INLINE uint shuffle_xor(uint value, uint mask) {
+    return __nvvm_shfl_sync_bfly_i32(~0u, value, mask, 31);
+}
+
+INLINE int dot4(uint a, uint b, int sum) {
+    __asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+INLINE uint stream_word(global const uint *address) {
+    return __nvvm_ldg_ui((const uint *)(ulong)address);
+}
+
+// In assembly because LLVM 15's back end fails on vectors of half.
+OVERLOAD float from_half(ushort bits) {
+    float value;
+    __asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+OVERLOAD ushort to_half(float value) {
+    ushort bits;
+    __asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+#define ON_FOUR(name, v) name(v.x), name(v.y), name(v.z), name(v.w)
+OVERLOAD float4 from_half(ushort4 v) { return (float4)(ON_FOUR(from_half, v)); }
+OVERLOAD ushort4 to_half(float4 v) { return (ushort4)(ON_FOUR(to_half, v)); }
+
+INLINE void team_sync(void) { __syncthreads(); }
+
+INLINE uint local_add(local uint *counter, uint amount) { return __sync_fetch_and_add(counter, amount); }
+
+#define BY_AXIS(name, axis)                                                                        \
+    (axis == 0   ? __nvvm_read_ptx_sreg_##name##_x()                                               \
+     : axis == 1 ? __nvvm_read_ptx_sreg_##name##_y()                                               \
+                 : __nvvm_read_ptx_sreg_##name##_z())
+#define get_local_id(axis) BY_AXIS(tid, axis)
+#define get_local_size(axis) BY_AXIS(ntid, axis)
+#define get_group_id(axis) BY_AXIS(ctaid, axis)
+#define get_num_groups(axis) BY_AXIS(nctaid, axis)
+#define atomic_add __sync_fetch_and_add
+#define atomic_or __sync_fetch_and_or
+
+#define UNARY(name, expression)                                                                    \
+    OVERLOAD float name(float x) { return expression; }                                            \
+    OVERLOAD float4 name(float4 v) { return (float4)(ON_FOUR(name, v)); }
+UNARY(exp, __nvvm_ex2_approx_f(x * M_LOG2E_F))
+UNARY(log, __nvvm_lg2_approx_f(x) * M_LN2_F)
+UNARY(sinpi, __nvvm_sin_approx_f(x * M_PI_F))
+UNARY(cospi, __nvvm_cos_approx_f(x * M_PI_F))
+UNARY(rsqrt, __nvvm_rsqrt_approx_f(x))
+UNARY(fabs, __builtin_fabsf(x))
+
+OVERLOAD float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+OVERLOAD float4 fma(float4 a, float4 b, float4 c) {
+    return (float4)(fma(a.x, b.x, c.x), fma(a.y, b.y, c.y), fma(a.z, b.z, c.z), fma(a.w, b.w, c.w));
+}

@@ -1,0 +1,87 @@
+// Matrices as they lie on the device, and the vocabulary that decoders are written in.
+//
+// A tile is 16 rows, interleaved a 32-bit word at a time: [block][word][row]. So a lane, of a GPU
+// or of a CPU vector, owns a row, every load is aligned and contiguous, and no sum crosses lanes.
+// A block whose size is no multiple of four has one lone fp16 field; those come first in the tile,
+// as [block][row]. A tile takes exactly the bytes that its rows take in the file.
+//
+// TYPE names a decoder in types/. It defines BLOCK_SPANS (32 weights each) and BLOCK_BYTES, and
+//   decode(block, span) -> Codes   for a quantised type, or
+//   weight(block, index) -> Real   with FLOAT_WEIGHTS.
+// A quantised type may define TWO_SCALES (one per 16 weights) or SIGNED_CODES (which have no offset).
+#pragma once
+#include "device.h"
+
+#define TILE 16
+
+#ifdef WHOLE_TILE
+typedef uint16 Word;
+typedef int16 Whole;
+typedef float16 Real;
+typedef ushort16 Short;
+#define CAST CONVERT
+#else
+typedef uint Word;
+typedef int Whole;
+typedef float Real;
+typedef ushort Short;
+#define CAST(value, Type) ((Type)(value))
+#endif
+
+typedef struct {
+    global const uint *words;
+    global const ushort *lone;
+} Block;
+
+// The block's word `index`, counted without its lone field.
+INLINE Word word(Block block, uint index) {
+#if defined(WHOLE_TILE)
+    typedef Word Loose __attribute__((aligned(32)));
+    return *(global const Loose *)(block.words + index * TILE);
+#elif defined(CPU)
+    return block.words[index * TILE];
+#else
+    return stream_word(block.words + index * TILE);
+#endif
+}
+
+INLINE Real lone_half(Block block) { return from_half(*(global const Short *)block.lone); }
+INLINE Real low_half(Word w) { return from_half(CAST(w, Short)); }
+INLINE Real high_half(Word w) { return low_half(w >> 16); }
+INLINE Real real(Word w) { return CAST(__builtin_astype(w, Whole), Real); }
+INLINE Word byte_of(Word w, uint index) { return w >> 8 * index & 255; }
+INLINE Real signed_byte(Word w, uint index) {
+    return CAST(__builtin_astype(w << (24 - 8 * index), Whole) >> 24, Real);
+}
+
+// From each of a word's four bytes, `count` bits starting at bit `from`, moved to start at bit `to`.
+INLINE Word bits(Word w, uint from, uint count, uint to) {
+    return (from >= to ? w >> (from - to) : w << (to - from)) & ((1u << count) - 1 << to) * 0x01010101u;
+}
+
+// 32 weights, each scale * code - offset. Only TWO_SCALES types set the second scale and offset.
+typedef struct {
+    Word codes[8];  // four bytes each; below 128 unless SIGNED_CODES
+    Real scale[2];
+    Real offset[2];
+} Codes;
+
+#define EACH_WORD(i) UNROLL for (uint i = 0; i < 8; i++)
+
+#include TYPE
+
+#define BLOCK_WORDS (BLOCK_BYTES / 4)
+#ifdef TWO_SCALES
+#define SCALES 2
+#else
+#define SCALES 1
+#endif
+
+INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint blocks) {
+    return matrix + (ulong)tile * blocks * (TILE * BLOCK_BYTES);
+}
+
+INLINE Block block_of(global const uchar *tile, uint blocks, uint index, uint row) {
+    global const uint *words = (global const uint *)(tile + blocks * (TILE * (BLOCK_BYTES % 4)));
+    return (Block){words + index * (BLOCK_WORDS * TILE) + row, (global const ushort *)tile + index * TILE + row};
+}

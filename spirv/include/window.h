@@ -1,0 +1,27 @@
+// What changes between replays of a command list. strata/ops/records.py mirrors these layouts.
+//
+// Grids are sized for a shape's rows; `live` points to the number in use, and the rest exit.
+#pragma once
+#include "device.h"
+
+#define PAGE 64      // tokens in a page of the KV cache
+#define JOB_ROWS 8   // rows that share one reading of a matrix
+
+typedef struct {
+    uint token;
+    uint position;
+    uint table;  // where its sequence's page table starts, in entries
+    uint cell;   // page * PAGE + place in the page
+} Row;
+
+// Rows for one expert. A pair is row * experts per row + the rank of the choice.
+typedef struct {
+    uint expert;
+    uint count;  // 0: nothing to do
+    uint pairs[JOB_ROWS];
+} Job;
+
+// Where a cell's key or value starts, in elements. A cache is [page][KV head][PAGE][head size].
+INLINE ulong cache_index(uint cell, uint head, uint heads, uint size) {
+    return (((ulong)(cell / PAGE) * heads + head) * PAGE + cell % PAGE) * size;
+}

@@ -1,0 +1,71 @@
+// From the model's logits to those that are sampled: penalties, biases and the mask.
+#define GPU_TEAM 64
+#include "picks.h"
+
+// A tally is twice the token's count in the output, plus one if it is in the prompt.
+#define IN_PROMPT 1
+#define IN_OUTPUT 2
+
+INLINE bool penalised(global const Pick *pick) {
+    return pick->repetition != 1 || pick->presence != 0 || pick->frequency != 0;
+}
+
+// Keeps each cell's token beside its keys, so that penalties need no state of their own. Grid: one team.
+TEAM_KERNEL void remember(global uint *history, global const Row *rows, global const uint *live) {
+    for (uint row = MEMBER; row < *live; row += TEAM) history[rows[row].cell] = rows[row].token;
+}
+
+// Counts a sequence's tokens into `tallies`, which `adjust` leaves at zero. Grid: (picks, any).
+TEAM_KERNEL void tally(global uint *tallies, global const Pick *picks, global const uint *history,
+                       global const uint *pages, global const uint *live, uint chunks) {
+    global const Pick *pick = picks + GRID(0);
+    if (GRID(0) >= *live || !penalised(pick)) return;
+    tallies += GRID(0) * chunks * CHUNK;
+    for (uint p = GRID(1) * TEAM + MEMBER; p <= pick->position; p += GRID_SIZE(1) * TEAM) {
+        uint token = history[pages[pick->table + p / PAGE] * PAGE + p % PAGE];
+        if (p < pick->prompt_length) atomic_or(tallies + token, IN_PROMPT);
+        else atomic_add(tallies + token, IN_OUTPUT);
+    }
+}
+
+// Writes raw = gain * logits and adjusted, both padded to whole chunks with -infinity, and each
+// chunk's summaries. Grid: (picks, any number of teams sharing the chunks).
+TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float *summaries, global uint *tallies,
+                        global const float *logits, global const Pick *picks, global const uint *masks,
+                        global const uint *live, uint chunks, uint vocabulary, uint stride, float gain) {
+    TEAM_SPACE(space);
+    if (GRID(0) >= *live) return;
+    global const Pick *pick = picks + GRID(0);
+    uint base = GRID(0) * chunks * CHUNK;
+    summaries += GRID(0) * SUMMARIES * chunks;
+    for (uint chunk = GRID(1); chunk < chunks; chunk += GRID_SIZE(1)) {
+        Vec raw_top = -FLT_MAX, adjusted_top = -INFINITY, mass = 0;
+        for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC) {
+            Vec x = -INFINITY;
+            if (i < vocabulary) x = i + IOTA < vocabulary ? gain * *CONST_VECS(logits + GRID(0) * stride + i) : x;
+            *AS_VECS(raw + base + i) = x;
+            raw_top = LARGER(raw_top, x);
+
+            for (uint b = 0; b < pick->bias_count; b++)
+                x = i + IOTA == pick->biases[b].token ? x + pick->biases[b].value : x;
+            if (penalised(pick)) {
+                global IntVec *tally = (global IntVec *)(tallies + base + i);
+                x = *tally == 0 ? x : x > 0 ? x / pick->repetition : x * pick->repetition;
+                Vec count = CONVERT(*tally / IN_OUTPUT, Vec);
+                x = count > 0 ? x - (pick->frequency * count + pick->presence) : x;
+                *tally = 0;
+            }
+            if (pick->masked) x = ((UintVec)masks[(base + i) / 32] >> (i % 32 + IOTA) & 1) != 0 ? x : -INFINITY;
+            *AS_VECS(adjusted + base + i) = x;
+            adjusted_top = LARGER(adjusted_top, x);
+        }
+        float top = team_max(max_of(raw_top), space);
+        for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC)
+            mass += exp(*AS_VECS(raw + base + i) - top);
+        float total = team_sum(sum_of(mass), space), best = team_max(max_of(adjusted_top), space);
+        if (MEMBER) continue;
+        summaries[RAW_TOP * chunks + chunk] = top;
+        summaries[RAW_MASS * chunks + chunk] = total;
+        summaries[ADJUSTED_TOP * chunks + chunk] = best;
+    }
+}

@@ -1,0 +1,24 @@
+// Rearranges rows as a GGUF holds them into tiles (see weights.h). Grid: (tiles).
+#include "device.h"
+
+#define TILE 16
+
+// Sizes count 16-bit units, the alignment of a block in the file. A block of odd size has a lone
+// fp16 field, at its start or, with `lone_last`, at its end. Rows past `rows` become zeros.
+TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restrict source, uint rows,
+                      uint blocks, uint block_size, uint lone_last) {
+    uint words = block_size / 2, lone = block_size % 2;
+    ulong tile_start = (ulong)GRID(0) * TILE * blocks * block_size;
+    global ushort *lones = packed + tile_start;
+    global uint *interleaved = (global uint *)(lones + lone * blocks * TILE);
+    for (uint item = MEMBER; item < blocks * TILE; item += TEAM) {
+        uint block = item / TILE, row = item % TILE;
+        bool present = GRID(0) * TILE + row < rows;
+        global const ushort *in = source + tile_start + (present ? row * blocks + block : 0) * block_size;
+        uint keep = present ? ~0u : 0;
+        if (lone) lones[item] = in[lone_last ? block_size - 1 : 0] & keep;
+        in += lone && !lone_last;
+        global uint *out = interleaved + block * words * TILE + row;
+        for (uint i = 0; i < words; i++) out[i * TILE] = (in[2 * i] | (uint)in[2 * i + 1] << 16) & keep;
+    }
+}

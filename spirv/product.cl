@@ -1,0 +1,72 @@
+// output = matrix * input, for a dense matrix or for each row's experts. Grid: (tiles, jobs).
+//
+// Dense: job j is rows j * ROWS onwards of `matrix`. Routed: `jobs` is set, and the matrix lies
+// `offset` bytes into the slot that `slots` gives for the job's expert; an expert with no slot is
+// left for a later launch. A pair's output row is the pair, and its input row is pair / fan_out.
+#ifdef CPU
+#define WHOLE_TILE
+#endif
+#include "multiply.h"
+
+#define PREFETCH_BYTES 2048
+
+KERNEL void product(global float *restrict output, global const uchar *restrict matrix,
+                    global const uint *restrict input, global const uint *restrict live,
+                    global const Job *restrict jobs, global const ulong *restrict slots,
+                    uint offset, uint fan_out, uint tiles, uint blocks, uint output_stride,
+                    uint team_tiles, uint slices) {
+    uint count, first_row = GRID(1) * ROWS;
+    if (jobs) {
+        count = jobs[GRID(1)].count;
+        if (!count) return;
+        ulong slot = slots[jobs[GRID(1)].expert];
+        if (!slot) return;
+        matrix = (global const uchar *)(slot + offset);
+    } else {
+        if (first_row >= *live) return;
+        count = SMALLER(*live - first_row, ROWS);
+    }
+#define OUTPUT_ROW(r) (jobs ? jobs[GRID(1)].pairs[r] : first_row + (r))
+
+    uint starts[JOB_ROWS];
+    EACH_ROW(r, count) starts[r] = OUTPUT_ROW(r) / fan_out * blocks * (BLOCK_SPANS * INPUT_WORDS);
+    Real sums[JOB_ROWS];
+
+#ifdef CPU
+    // A work-item streams through its tiles, 16 rows of the matrix to a vector.
+    for (uint tile = GRID(0) * team_tiles; tile < SMALLER(tiles, (GRID(0) + 1) * team_tiles); tile++) {
+        global const uchar *bytes = tile_of(matrix, tile, blocks);
+        EACH(r, JOB_ROWS, ROWS) sums[r] = 0;
+        ROLLED for (uint b = 0; b < blocks; b++) {
+            UNROLL for (uint line = 0; line < TILE * BLOCK_BYTES; line += 64)
+                fetch_early(bytes + b * (TILE * BLOCK_BYTES) + PREFETCH_BYTES + line);
+            global const uint *x = input + b * (BLOCK_SPANS * INPUT_WORDS);
+            multiply_block(sums, block_of(bytes, blocks, b, 0), x, starts, count);
+        }
+        EACH_ROW(r, count) AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile] = sums[r];
+    }
+#else
+    // A lane owns a row of the matrix, and `slices` runs of 16 lanes share a tile's blocks.
+    local float partial[JOB_ROWS][GPU_TEAM];
+    uint lane = MEMBER % TILE, slice = MEMBER / TILE % slices;
+    uint tile = GRID(0) * team_tiles + MEMBER / TILE / slices;
+    global const uchar *bytes = tile_of(matrix, tile, blocks);
+    EACH(r, JOB_ROWS, ROWS) sums[r] = 0;
+    if (tile < tiles) {
+        // Small blocks are unrolled to keep as many loads in flight as one large block does.
+        enum { DEPTH = BLOCK_WORDS <= 8 ? 4 : 1 };
+        _Pragma("unroll DEPTH") for (uint b = slice; b < blocks; b += slices) {
+            global const uint *x = input + b * (BLOCK_SPANS * INPUT_WORDS);
+            multiply_block(sums, block_of(bytes, blocks, b, lane), x, starts, count);
+        }
+    }
+    EACH_ROW(r, count) partial[r][MEMBER] = sums[r];
+    team_sync();
+    if (tile >= tiles) return;
+    for (uint r = slice; r < count; r += slices) {
+        float sum = 0;
+        for (uint s = 0; s < slices; s++) sum += partial[r][MEMBER + (s - slice) * TILE];
+        output[(ulong)OUTPUT_ROW(r) * output_stride + tile * TILE + lane] = sum;
+    }
+#endif
+}

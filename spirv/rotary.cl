@@ -1,0 +1,70 @@
+// Rotary position embedding, and the way into the KV cache.
+#define GPU_TEAM 64
+#include "team.h"
+#include "window.h"
+
+// Fills angles[row][cosine, sine][turned]. The sine has the sign that its value's partner needs.
+// A rate is in 2^-64 turns per position, so wrapping reduces the angle exactly. Grid: (rows).
+TEAM_KERNEL void angles(global float *output, global const ulong *rates, global const Row *rows,
+                        global const uint *live, uint turned, uint adjacent, float gain) {
+    if (GRID(0) >= *live) return;
+    global float *cosines = output + GRID(0) * 2 * turned, *sines = cosines + turned;
+    for (uint pair = MEMBER; pair < turned / 2; pair += TEAM) {
+        float half_turns = (int)(rates[pair] * rows[GRID(0)].position >> 32) * 0x1p-31f;
+        uint first = adjacent ? 2 * pair : pair, second = first + (adjacent ? 1 : turned / 2);
+        cosines[first] = cosines[second] = gain * cospi(half_turns);
+        sines[second] = gain * sinpi(half_turns);
+        sines[first] = -sines[second];
+    }
+}
+
+INLINE Vec swap_neighbours(Vec v) {
+    Vec swapped;
+    swapped.even = v.odd;
+    swapped.odd = v.even;
+    return swapped;
+}
+
+INLINE Vec normed(global const Vec *head, global const float *weights, float scale, uint i) {
+    return weights ? head[i] * scale * CONST_VECS(weights)[i] : head[i];
+}
+
+// Norms (where there are weights) and turns each head of q and k. Queries go to `queries`, times
+// `query_gain`; keys and values go to the cache. Grid: (rows, any number of teams sharing the heads).
+TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushort *values, global const float *q,
+                        global const float *k, global const float *v, global const float *q_weights,
+                        global const float *k_weights, global const float *angles, global const Row *rows,
+                        global const uint *live, uint stride, uint heads, uint kv_heads, uint size,
+                        uint turned, uint adjacent, float epsilon, float query_gain) {
+    TEAM_SPACE(space);
+    if (GRID(0) >= *live) return;
+    global const Vec *cosines = CONST_VECS(angles + GRID(0) * 2 * turned), *sines = cosines + turned / VEC;
+    uint pairs = turned / 2 / VEC;
+    for (uint h = GRID(1); h < heads + kv_heads; h += GRID_SIZE(1)) {
+        bool query = h < heads;
+        uint head = query ? h : h - heads;
+        ulong start = (ulong)GRID(0) * stride + head * size;
+        global const Vec *x = CONST_VECS((query ? q : k) + start);
+        global const float *weights = query ? q_weights : k_weights;
+        float scale = 1;
+        if (weights) {
+            Vec squares = 0;
+            for (uint i = MEMBER; i < size / VEC; i += TEAM) squares = fma(x[i], x[i], squares);
+            scale = rsqrt(team_sum(sum_of(squares), space) / size + epsilon);
+        }
+        for (uint i = MEMBER; i < size / VEC; i += TEAM) {
+            Vec y = normed(x, weights, scale, i);
+            if (i < 2 * pairs) {
+                Vec partner = adjacent ? swap_neighbours(y) : normed(x, weights, scale, i < pairs ? i + pairs : i - pairs);
+                y = fma(y, cosines[i], partner * sines[i]);
+            }
+            if (query) {
+                AS_VECS(queries + ((ulong)GRID(0) * heads + head) * size)[i] = y * query_gain;
+            } else {
+                ulong index = cache_index(rows[GRID(0)].cell, head, kv_heads, size);
+                ((global HalfVec *)(keys + index))[i] = to_half(y);
+                ((global HalfVec *)(values + index))[i] = to_half(CONST_VECS(v + start)[i]);
+            }
+        }
+    }
+}

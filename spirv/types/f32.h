@@ -1,0 +1,5 @@
+#define FLOAT_WEIGHTS
+#define BLOCK_SPANS 1
+#define BLOCK_BYTES 128
+
+INLINE Real weight(Block block, uint index) { return __builtin_astype(word(block, index), Real); }

@@ -1,0 +1,11 @@
+// Words 0-3: scales and offsets. Words 4-35: codes.
+#include "parts.h"
+#define BLOCK_SPANS 8
+#define BLOCK_BYTES 144
+
+INLINE Codes decode(Block block, uint span) {
+    Codes c;
+    EACH_WORD(i) c.codes[i] = bits(word(block, 4 + span / 2 * 8 + i), span % 2 * 4, 4, 0);
+    six_bit_scales(&c, block, span);
+    return c;
+}

@@ -1,0 +1,14 @@
+// Words 0-3: scales and offsets. Words 4-11: fifth bits. Words 12-43: low bits.
+#include "parts.h"
+#define BLOCK_SPANS 8
+#define BLOCK_BYTES 176
+
+INLINE Codes decode(Block block, uint span) {
+    Codes c;
+    EACH_WORD(i) {
+        Word low = bits(word(block, 12 + span / 2 * 8 + i), span % 2 * 4, 4, 0);
+        c.codes[i] = low | bits(word(block, 4 + i), span, 1, 4);
+    }
+    six_bit_scales(&c, block, span);
+    return c;
+}

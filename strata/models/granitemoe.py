@@ -1,0 +1,17 @@
+"""`granitemoe`: `llama` with routed experts and constant gains. Its attention gain is `attention.scale`."""
+
+from functools import partial
+
+from strata.models.blocks import Mixture
+from strata.models.source import Source
+from strata.models.transformer import Gains, Transformer
+
+
+def build(source: Source) -> Transformer:
+    gains = Gains(
+        embedding=source.number("embedding_scale", 1.0),
+        branch=source.number("residual_scale", 1.0),
+        logits=1 / source.number("logit_scale", 1.0),
+    )
+    experts = partial(Mixture, source, hidden=source.width("feed_forward_length"))
+    return Transformer(source, experts, adjacent_rope=True, gains=gains)

@@ -1,0 +1,15 @@
+"""`llama`: Llama, SmolLM2 and Mistral, or Mixtral where there are experts."""
+
+from functools import partial
+
+from strata.models.blocks import FeedForward, Mixture
+from strata.models.source import Source
+from strata.models.transformer import Transformer
+
+
+def build(source: Source) -> Transformer:
+    block = Mixture if source.integer("expert_count", 0, least=0) else FeedForward
+    # The converter reorders the rows of Q and K so that neighbours turn together.
+    return Transformer(
+        source, partial(block, source, hidden=source.width("feed_forward_length")), adjacent_rope=True
+    )

@@ -1,0 +1,124 @@
+"""A model file as an architecture sees it: checked settings, and tensors claimed by name and shape."""
+
+import numpy as np
+import numpy.typing as npt
+
+from strata._errors import ModelError
+from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.records import MAX_EXPERTS, SPAN
+from strata.ops.weights import Experts, Matrix, Slab, Vector
+from strata.weights.model_file import ModelFile, Tensor
+from strata.weights.small import read_floats
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class Source:
+    """Keys are named without the architecture's prefix. What is claimed here gets loaded."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self.file = file
+        self.matrices: list[Matrix] = []
+        self.vectors: list[Vector] = []
+        self.experts: list[Experts] = []
+        self._unclaimed = dict(file.tensors)
+
+    def refuse(self, problem: str) -> ModelError:
+        return ModelError(f"{self.file.path}: {problem}; use another model or another file of this one")
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.file.integer(self._key(key), default)
+        if value < least:
+            raise self.refuse(f"{self._key(key)} is {value}, and must be at least {least}")
+        return value
+
+    def width(self, key: str, default: int | None = None) -> int:
+        value = self.integer(key, default)
+        if value % SPAN:
+            raise self.refuse(f"{self._key(key)} is {value}, and Strata needs a multiple of {SPAN}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive number. As in llama.cpp, 0 stands for the default."""
+        value = self.file.number(self._key(key), default) or default
+        if value is None or value <= 0:
+            raise self.refuse(f"{self._key(key)} must be positive")
+        return value
+
+    def text(self, key: str, default: str) -> str:
+        return self.file.text(self._key(key), default)
+
+    def has(self, tensor: str) -> bool:
+        return tensor in self.file.tensors
+
+    def rows_of(self, name: str) -> int:
+        return self._find(name).shape[-1]
+
+    def slab(self, name: str, *shape: int) -> Slab:
+        return Slab.of(self._claim(name, shape, WEIGHT_TYPES))
+
+    def slabs(self, merged: str, parts: dict[str, int], columns: int, *experts: int) -> list[Slab]:
+        """Tensors of `parts`' names and row counts, which a converter may have joined as `merged`."""
+        if not self.has(merged) or all(map(self.has, parts)):
+            return [self.slab(name, columns, rows, *experts) for name, rows in parts.items()]
+        counts = list(parts.values())
+        whole = self.slab(merged, columns, sum(counts), *experts)
+        return [whole.cut(sum(counts[:index]), rows) for index, rows in enumerate(counts)]
+
+    def stack(self, name: str, slabs: list[Slab]) -> Matrix:
+        self.matrices.append(Matrix(name, slabs))
+        return self.matrices[-1]
+
+    def matrix(self, name: str, columns: int, rows: int) -> Matrix:
+        return self.stack(name, [self.slab(name, columns, rows)])
+
+    def vector(self, name: str, length: int) -> Vector:
+        self.vectors.append(Vector(self._claim(name, (length,), _FLOAT_TYPES), length))
+        return self.vectors[-1]
+
+    def optional_vector(self, name: str, length: int) -> Vector | None:
+        return self.vector(name, length) if self.has(name) else None
+
+    def values(self, name: str, length: int) -> npt.NDArray[np.float32]:
+        """A small tensor that only the host needs."""
+        return read_floats(self._claim(name, (length,), _FLOAT_TYPES))
+
+    def routed(self, layer: int, width: int, hidden: int, count: int) -> Experts:
+        if count > MAX_EXPERTS:
+            raise self.refuse(f"it has {count} experts in a layer, and Strata takes {MAX_EXPERTS}")
+        parts = {f"blk.{layer}.ffn_{part}_exps.weight": hidden for part in ("gate", "up")}
+        gate, up = self.slabs(f"blk.{layer}.ffn_gate_up_exps.weight", parts, width, count)
+        down = self.slab(f"blk.{layer}.ffn_down_exps.weight", hidden, width, count)
+        self.experts.append(Experts(layer, count, gate, up, down))
+        return self.experts[-1]
+
+    def check_all_claimed(self) -> None:
+        """Ignoring a tensor would give wrong answers in silence."""
+        if self._unclaimed:
+            raise self.refuse(f"Strata has no use for its tensor {next(iter(self._unclaimed))!r}")
+
+    def _key(self, key: str) -> str:
+        return f"{self.file.architecture}.{key}"
+
+    def _find(self, name: str) -> Tensor:
+        if not self.has(name):
+            raise self.refuse(f"the tensor {name} is missing")
+        return self.file.tensors[name]
+
+    def _claim(self, name: str, shape: tuple[int, ...], types: tuple[str, ...]) -> Tensor:
+        tensor = self._find(name)
+        remedy = "use another file of this model"
+        if _trimmed(tensor.shape) != _trimmed(shape):
+            raise ModelError(
+                f"{tensor.path}: {name} has shape {list(tensor.shape)}, not {list(shape)}; {remedy}"
+            )
+        if tensor.type.name not in types:
+            known = ", ".join(types)
+            raise ModelError(f"{tensor.path}: {name} has type {tensor.type.name}; use a file with {known}")
+        self._unclaimed.pop(name, None)
+        return tensor
+
+
+def _trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Writers differ on trailing dimensions of 1."""
+    return _trimmed(shape[:-1]) if len(shape) > 1 and shape[-1] == 1 else shape

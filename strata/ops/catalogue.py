@@ -1,0 +1,52 @@
+"""Which kernels exist, and the team sizes that they were built with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from strata.ops.program import KernelId
+
+# Each has a decoder in spirv/types.
+WEIGHT_TYPES = (
+    *("F32", "F16", "BF16"),
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+)
+# Blocks that end with their lone fp16 field. All others that have one start with it.
+LONE_FIELD_LAST = ("Q3_K", "Q6_K")
+
+# GPU_TEAM of each source. A product's team depends on its matrix, up to this size.
+_GPU_TEAMS = {
+    "attention": 256,
+    "embed": 64,
+    "logits": 64,
+    "pack": 256,
+    "product": 256,
+    "rotary": 64,
+    "route": 64,
+    "rowwise": 256,
+    "sample": 256,
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What launch geometry needs to know about a device."""
+
+    shape: Literal["cpu", "gpu"]
+    units: int  # threads, Xe-cores or multiprocessors
+
+    @property
+    def cpu(self) -> bool:
+        return self.shape == "cpu"
+
+    @property
+    def rounded_span_bytes(self) -> int:
+        """The largest SPAN_WORDS of this shape; see activations.h."""
+        return 80 if self.cpu else 48
+
+    def team(self, source: str) -> int:
+        return 1 if self.cpu else _GPU_TEAMS[source]
+
+    def kernel(self, source: str, name: str, *constants: int, weights: str | None = None) -> KernelId:
+        module = ".".join([source, *([weights.lower()] if weights else []), self.shape])
+        return KernelId(module, name, constants, indirect=source == "product")

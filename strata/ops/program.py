@@ -1,0 +1,109 @@
+"""A window's work as plain data. Nothing here touches a device, so memory can be planned first."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Kind(Enum):
+    CONSTANT = auto()  # written once, at load
+    STATE = auto()  # outlives a program
+    SCRATCH = auto()  # shares an allocation with others whose lives do not overlap its own
+    HOST = auto()  # mapped host memory
+
+
+@dataclass(eq=False)
+class Storage:
+    """Memory that will be allocated."""
+
+    name: str
+    nbytes: int
+    kind: Kind
+    contents: bytes | None = None  # what it starts with
+
+    def at(self, offset: int = 0, nbytes: int | None = None) -> "Region":
+        return Region(self, offset, self.nbytes - offset if nbytes is None else nbytes)
+
+
+@dataclass(frozen=True)
+class Region:
+    storage: Storage
+    offset: int
+    nbytes: int
+
+    def skip(self, nbytes: int) -> "Region":
+        return Region(self.storage, self.offset + nbytes, self.nbytes - nbytes)
+
+
+@dataclass(frozen=True)
+class KernelId:
+    module: str  # a file in spirv/built, without .spv
+    name: str
+    constants: tuple[int, ...] = ()  # specialisation constants 0, 1 and so on
+    indirect: bool = False  # follows addresses that are stored in a buffer
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Every kernel takes what it writes, then what it only reads, then numbers. None is a null pointer."""
+
+    kernel: KernelId
+    grid: tuple[int, int, int]  # in teams
+    team: int
+    writes: tuple[Region | None, ...]
+    reads: tuple[Region | None, ...]
+    numbers: tuple[int | float, ...]
+
+
+@dataclass(frozen=True)
+class Copy:
+    target: Region
+    source: Region
+
+    @property
+    def writes(self) -> tuple[Region]:
+        return (self.target,)
+
+    @property
+    def reads(self) -> tuple[Region]:
+        return (self.source,)
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A layer is finished. The host sees this as progress."""
+
+    layer: int
+
+
+@dataclass(frozen=True)
+class ExpertPass:
+    """Launches that need a layer's experts on the device.
+
+    They skip an expert whose entry in `slots` is 0 and leave its earlier results alone, so a cache
+    that cannot hold all the chosen experts at once runs them in several waves.
+    """
+
+    layer: int
+    ids: Region  # uint32 [rows][chosen]
+    chosen: int
+    slots: Region  # uint64 [experts]
+    launches: tuple[Launch, ...]
+
+
+Command = Launch | Copy | Mark | ExpertPass
+
+
+def transfers(commands: Iterable[Command]) -> Iterator[Launch | Copy]:
+    """The commands that touch memory, those within expert passes included."""
+    for command in commands:
+        if isinstance(command, ExpertPass):
+            yield from command.launches
+        elif not isinstance(command, Mark):
+            yield command
+
+
+def storages(commands: Iterable[Command]) -> list[Storage]:
+    """What the commands touch, in order of first use."""
+    regions = (region for command in transfers(commands) for region in (*command.writes, *command.reads))
+    return list(dict.fromkeys(region.storage for region in regions if region))

@@ -1,0 +1,52 @@
+"""Routed experts."""
+
+from dataclasses import dataclass
+
+from strata.ops.products import Jobs, project_routed
+from strata.ops.program import Region
+from strata.ops.records import JOB_BYTES, JOB_ROWS
+from strata.ops.rowwise import swiglu
+from strata.ops.step import Rows, Step
+from strata.ops.weights import Experts
+
+
+@dataclass(frozen=True)
+class Route:
+    ids: Region  # uint32 [rows][chosen], best first
+    shares: Region  # float32 [rows][chosen], summing to 1
+    jobs: Jobs
+
+
+def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
+    """Each row's best experts, and a softmax over those alone."""
+    pairs = step.rows * chosen
+    # Each expert can leave one job part full.
+    job_count = min(pairs, pairs // JOB_ROWS + experts.count)
+    ids, shares = step.scratch("expert ids", 4 * pairs), step.scratch("expert shares", 4 * pairs)
+    jobs = step.scratch("expert jobs", JOB_BYTES * job_count)
+    step.launch(
+        step.target.kernel("route", "route"),
+        [step.rows],
+        [ids, shares, jobs if step.rows == 1 else None],
+        [logits.floats, step.live],
+        *(experts.count, chosen, logits.stride),
+    )
+    if step.rows > 1:
+        step.launch(
+            step.target.kernel("route", "group"),
+            [1],
+            [jobs],
+            [ids, step.live],
+            experts.count,
+            chosen,
+            job_count,
+        )
+    return Route(ids, shares, Jobs(jobs, job_count, experts.slots.at(), chosen))
+
+
+def run_experts(step: Step, x: Rows, experts: Experts, route: Route) -> Rows:
+    """down · (silu(gate · x) * (up · x)) for each row and each of its experts."""
+    with step.needing(experts, route.ids, route.jobs.chosen):
+        gate, up = project_routed(step, x, experts.gate_up, route.jobs)
+        (y,) = project_routed(step, swiglu(step, gate, up), experts.down, route.jobs)
+    return y

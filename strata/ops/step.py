@@ -1,0 +1,75 @@
+"""What operations are appended to, and the activations that pass between them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import cast
+
+from strata.ops.catalogue import Target
+from strata.ops.program import Command, ExpertPass, KernelId, Kind, Launch, Region, Storage
+from strata.ops.records import SPAN
+from strata.ops.weights import Experts
+
+
+@dataclass(frozen=True)
+class Rows:
+    """float32 [window rows * fan_out][width], `stride` floats apart."""
+
+    floats: Region
+    width: int
+    stride: int
+    fan_out: int = 1
+    rounded: Region | None = None  # the same in 8 bits, where they are the input of a product
+
+    @property
+    def spans(self) -> int:
+        return self.width // SPAN
+
+    def columns(self, first: int, width: int) -> "Rows":
+        return replace(self, floats=self.floats.skip(4 * first), width=width, rounded=None)
+
+
+class Step:
+    """Collects the commands of one shape: at most `rows` rows, of which the device reads the count at `live`.
+
+    `prompt` says that the rows are consecutive tokens of one sequence, and picks that arithmetic.
+    """
+
+    def __init__(self, target: Target, rows: int, live: Region, *, prompt: bool = False) -> None:
+        self.target = target
+        self.rows = rows
+        self.live = live
+        self.prompt = prompt
+        self.commands: list[Command] = []
+
+    def scratch(self, name: str, nbytes: int) -> Region:
+        return Storage(name, nbytes, Kind.SCRATCH).at()
+
+    def new_rows(self, name: str, width: int, fan_out: int = 1) -> Rows:
+        return Rows(self.scratch(name, 4 * self.rows * fan_out * width), width, width, fan_out)
+
+    def new_input(self, name: str, width: int, fan_out: int = 1) -> Rows:
+        """Rows that a product will read."""
+        nbytes = self.rows * fan_out * width // SPAN * self.target.rounded_span_bytes
+        return replace(self.new_rows(name, width, fan_out), rounded=self.scratch(f"{name}, rounded", nbytes))
+
+    def launch(
+        self,
+        kernel: KernelId,
+        grid: Sequence[int],
+        writes: Sequence[Region | None],
+        reads: Sequence[Region | None],
+        *numbers: int | float,
+        team: int | None = None,
+    ) -> None:
+        x, y, z = (*grid, 1, 1)[:3]
+        team = team or self.target.team(kernel.module.partition(".")[0])
+        self.commands.append(Launch(kernel, (x, y, z), team, tuple(writes), tuple(reads), numbers))
+
+    @contextmanager
+    def needing(self, experts: Experts, ids: Region, chosen: int) -> Iterator[None]:
+        """The launches within need the experts that `ids` names."""
+        first = len(self.commands)
+        yield
+        launches = cast(tuple[Launch, ...], tuple(self.commands[first:]))
+        self.commands[first:] = [ExpertPass(experts.layer, ids, chosen, experts.slots.at(), launches)]

@@ -1,0 +1,98 @@
+"""Where a model's tensors will lie on the device. The tiled layout is in spirv/include/weights.h."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+
+from strata.ops.program import Kind, Storage
+from strata.ops.records import TILE, divide_up, round_up
+from strata.weights.model_file import Tensor
+from strata.weights.types import QuantType
+
+
+@dataclass(frozen=True)
+class Slab:
+    """Consecutive rows in a file."""
+
+    path: Path
+    offset: int
+    type: QuantType
+    columns: int
+    rows: int
+    expert_stride: int = 0  # bytes to the same rows of the next expert
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Slab":
+        """A whole matrix, or the first expert's."""
+        columns, rows, *experts = (*tensor.shape, 1) if len(tensor.shape) == 1 else tensor.shape
+        stride = tensor.nbytes // experts[0] if experts else 0
+        return cls(tensor.path, tensor.offset, tensor.type, columns, rows, stride)
+
+    @property
+    def block_weights(self) -> int:
+        """The kernels take float weights 32 at a time."""
+        return max(self.type.block_weights, 32)
+
+    @property
+    def blocks(self) -> int:
+        return self.columns // self.block_weights
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns // self.type.block_weights * self.type.block_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def tiles(self) -> int:
+        return divide_up(self.rows, TILE)
+
+    @property
+    def packed_bytes(self) -> int:
+        return self.tiles * TILE * self.row_bytes
+
+    def cut(self, first: int, rows: int) -> "Slab":
+        return replace(self, offset=self.offset + first * self.row_bytes, rows=rows)
+
+    def for_expert(self, expert: int) -> "Slab":
+        return replace(self, offset=self.offset + expert * self.expert_stride)
+
+
+class Stack:
+    """Slabs that take the same input, end to end, so that neighbours of one type share a launch."""
+
+    def __init__(self, slabs: Sequence[Slab], start: int = 0) -> None:
+        self.slabs = tuple(slabs)
+        *self.offsets, self.end = accumulate((slab.packed_bytes for slab in slabs), initial=start)
+
+
+class Matrix(Stack):
+    """A stack with memory of its own."""
+
+    def __init__(self, name: str, slabs: Sequence[Slab]) -> None:
+        super().__init__(slabs)
+        self.storage = Storage(name, self.end, Kind.CONSTANT)
+
+
+class Vector:
+    """A small tensor, held as float32."""
+
+    def __init__(self, tensor: Tensor, length: int) -> None:
+        self.tensor = tensor
+        self.storage = Storage(tensor.name, 4 * length, Kind.CONSTANT)
+
+
+class Experts:
+    """A layer's routed experts. Each takes one slot: gate, up, then down."""
+
+    def __init__(self, layer: int, count: int, gate: Slab, up: Slab, down: Slab) -> None:
+        self.layer = layer
+        self.count = count
+        self.gate_up = Stack([gate, up])
+        self.down = Stack([down], self.gate_up.end)
+        self.slot_bytes = round_up(self.down.end, 256)
+        # Each expert's slot address, or 0.
+        self.slots = Storage(f"expert slots {layer}", 8 * count, Kind.STATE)

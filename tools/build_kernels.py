@@ -1,0 +1,147 @@
+"""Builds spirv/*.cl into spirv/built. Needs Debian's clang-15, llvm-15, llvm-spirv-15 and spirv-tools.
+
+Each source gives a CPU and a GPU module; one that includes weights.h gives them once per decoder.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).resolve().parent.parent / "spirv"
+BUILT = SOURCES / "built"
+MANIFEST = BUILT / "sources.json"
+
+_CLANG = (
+    "clang-15 -cl-std=CL3.0 -O2 -Wall -Werror -Wno-shift-op-parentheses -Wno-parentheses -Iinclude -Itypes"
+)
+# Loops stay rolled and keep their hints: the driver unrolls them once it knows the constants.
+_TO_SPIRV = (
+    "-target spir64 -emit-llvm -c -Xclang -disable-llvm-passes -Xclang -no-opaque-pointers -Xclang "
+    "-cl-ext=-__opencl_c_generic_address_space,-__opencl_c_pipes,-__opencl_c_device_enqueue,"
+    "-cl_khr_fp64,-__opencl_c_fp64",
+    "opt-15 -opaque-pointers=0 -passes=always-inline,function(sroa,early-cse,adce),globaldce,function-attrs",
+    "llvm-spirv-15 --spirv-max-version=1.3 --spirv-allow-unknown-intrinsics=llvm.x86,llvm.prefetch "
+    "--spirv-ext=+SPV_KHR_integer_dot_product,+SPV_INTEL_subgroups,+SPV_INTEL_unstructured_loop_controls -o -",
+)
+_TO_PTX = "-DPTX -target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
+
+
+@dataclass(frozen=True)
+class Module:
+    source: Path
+    decoder: Path | None
+    shape: str  # "cpu" or "gpu"
+
+    @property
+    def name(self) -> str:
+        return ".".join([self.source.stem, *([self.decoder.stem] if self.decoder else []), self.shape])
+
+    @property
+    def path(self) -> Path:
+        return BUILT / f"{self.name}.spv"
+
+    def digest(self) -> str:
+        """Changes whenever the module's sources or the way to build them do."""
+        files = _included(self.source) | (_included(self.decoder) if self.decoder else set())
+        text = "".join([_CLANG, *_TO_SPIRV, *(file.read_text() for file in sorted(files))])
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def spirv(self) -> bytes:
+        front, *rest = _TO_SPIRV
+        code = self._compile(f"-D{'CPU' if self.shape == 'cpu' else 'ARC'} {front}")
+        for command in rest:
+            code = self._run(command, code)
+        self._run("spirv-val -", code)
+        return code
+
+    def ptx(self) -> bytes:
+        # The CUDA driver refuses OpenCL's texture mode.
+        return self._compile(_TO_PTX).replace(b", texmode_independent", b"")
+
+    def _compile(self, flags: str) -> bytes:
+        decoder = f"-DTYPE=<{self.decoder.name}>" if self.decoder else ""
+        return self._run(f"{_CLANG} {flags} {decoder} {self.source.name} -o -", b"")
+
+    def _run(self, command: str, given: bytes) -> bytes:
+        done = subprocess.run(command.split(), input=given, cwd=SOURCES, capture_output=True, timeout=300)
+        if done.returncode:
+            sys.exit(f"{self.name}: {command.split()[0]} failed:\n{done.stderr.decode()}")
+        return done.stdout
+
+
+def _included(file: Path) -> set[Path]:
+    folder = SOURCES / ("types" if file.parent.name == "types" else "include")
+    names = re.findall(r'#include "(.+)"', file.read_text())
+    return {file}.union(*(_included(folder / name) for name in names))
+
+
+def modules() -> list[Module]:
+    decoders = [file for file in sorted(SOURCES.glob("types/*.h")) if "BLOCK_BYTES" in file.read_text()]
+    return [
+        Module(source, decoder, shape)
+        for source in sorted(SOURCES.glob("*.cl"))
+        for decoder in (decoders if SOURCES / "include/weights.h" in _included(source) else [None])
+        for shape in ("cpu", "gpu")
+    ]
+
+
+def stale() -> list[Module]:
+    """The modules whose sources changed since they were built. Needs no compiler."""
+    built = json.loads(MANIFEST.read_text()) if MANIFEST.exists() else {}
+    return [m for m in modules() if built.get(m.name) != m.digest() or not m.path.exists()]
+
+
+def _build(pool: ThreadPoolExecutor) -> None:
+    wanted = stale()
+    for module, code in zip(wanted, pool.map(Module.spirv, wanted), strict=True):
+        module.path.write_bytes(code)
+    for orphan in set(BUILT.glob("*.spv")) - {module.path for module in modules()}:
+        orphan.unlink()
+    MANIFEST.write_text(json.dumps({module.name: module.digest() for module in modules()}, indent=1) + "\n")
+    print(f"built {len(wanted)} of {len(modules())} modules")
+
+
+def _build_ptx(pool: ThreadPoolExecutor) -> None:
+    """The CUDA bridge finds a module's twin by the SHA-256 of its SPIR-V."""
+    for old in BUILT.glob("*.ptx"):
+        old.unlink()
+    wanted = [module for module in modules() if module.shape == "gpu"]
+    for module, code in zip(wanted, pool.map(Module.ptx, wanted), strict=True):
+        (BUILT / f"{hashlib.sha256(module.path.read_bytes()).hexdigest()}.ptx").write_bytes(code)
+    print(f"built {len(wanted)} PTX twins")
+
+
+def _check(pool: ThreadPoolExecutor) -> None:
+    every = modules()
+    fresh = zip(every, pool.map(Module.spirv, every), strict=True)
+    wrong = {m.path for m, code in fresh if not m.path.exists() or m.path.read_bytes() != code}
+    wrong |= set(BUILT.glob("*.spv")) - {module.path for module in every}
+    if wrong:
+        sys.exit(f"stale: {', '.join(sorted(path.name for path in wrong))}. Run `make kernels`.")
+    print(f"{len(every)} modules are valid and match their sources")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--check", action="store_true", help="write nothing; fail on a stale or invalid module")
+    mode.add_argument("--ptx", action="store_true", help="also build what --device cuda needs")
+    options = parser.parse_args()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        if options.check:
+            _check(pool)
+        else:
+            _build(pool)
+        if options.ptx:
+            _build_ptx(pool)
+
+
+if __name__ == "__main__":
+    main()
