@@ -104,9 +104,10 @@ class Header:
         if "stype" in fields:
             stype = "ZE_STRUCTURE_TYPE_" + name.removeprefix("ze_").removesuffix("_t").upper()
             lines.append(f"    STYPE = 0x{self.members('ze_structure_type_t')[stype]:X}")
-        lines.append("    _fields_ = (")
-        lines += [f'        ("{field}", {ctype}),' for field, ctype in fields.items()]
-        return "\n".join([*lines, "    )"])
+        pairs = [f'("{field}", {ctype}),' for field, ctype in fields.items()]
+        if len(pairs) == 1:  # as the formatter writes it
+            return "\n".join([*lines, f"    _fields_ = ({pairs[0]})"])
+        return "\n".join([*lines, "    _fields_ = (", *(f"        {pair}" for pair in pairs), "    )"])
 
     def prototype(self, name: str) -> str:
         parameters = [self.declaration(parameter) for parameter in self.functions[name].split(",")]

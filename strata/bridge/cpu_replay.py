@@ -69,7 +69,7 @@ class CpuRecording:
                 return self._drain_and_wait, (event,)
 
     def _drain_and_wait(self, handle: c_void_p, event: CpuEvent) -> int:
-        if event.signalled():
+        if event.flag.value:
             return 0
         # The signal may depend on what is already enqueued, which needs this thread's help to run.
         return self._runtime.cl.clFinish(handle) or _wait(handle, event)
@@ -104,7 +104,7 @@ def _signal(_: object, event: CpuEvent) -> int:
 
 
 def _wait(_: object, event: CpuEvent) -> int:
-    while not event.signalled():  # like a real engine; the host's deadline covers it
+    while not event.flag.value:  # like a real engine; the host's deadline covers it
         time.sleep(_WAIT_NAP)
     return 0
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.metadata
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from strata.bridge import machine
 from strata.bridge.backend import BuildError, Launch, Span, ZeError
 from strata.bridge.machine import Isa
 from strata.ze import bindings as ze
+
+_log = logging.getLogger(__name__)
 
 _PACKAGE = "intel-opencl-rt"
 
@@ -78,6 +81,8 @@ class Runtime:
         self.max_group_size = _number(self._device_info(_DEVICE_MAX_WORK_GROUP_SIZE))
         self.local_memory_bytes = _number(self._device_info(_DEVICE_LOCAL_MEM_SIZE))
         self.sub_group_sizes = tuple(memoryview(self._device_info(_DEVICE_SUB_GROUP_SIZES_INTEL)).cast("Q"))
+        if self.threads != threads:
+            _log.warning("using %d threads, not %d: the CPU runtime allows no other", self.threads, threads)
 
     def call(self, name: str, *args: Any) -> None:
         check(name, getattr(self.cl, name)(*args))

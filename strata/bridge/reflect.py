@@ -5,6 +5,7 @@ import struct
 from collections import defaultdict
 from collections.abc import Sequence
 
+from strata.bridge.pointer_flow import PointerFlow
 from strata.ze.spirv import instructions
 
 _OP_ENTRY_POINT = 15
@@ -21,18 +22,17 @@ _OP_CONVERT_U_TO_PTR = 120
 
 _MODE_LOCAL_SIZE = 17
 _MODE_SUBGROUP_SIZE = 35
-_STORAGE_UNIFORM_CONSTANT = 0
-_STORAGE_CROSS_WORKGROUP = 5
+_GLOBAL_STORAGE = (0, 5)  # UniformConstant, CrossWorkgroup
 _DECORATION_FUNC_PARAM_ATTR = 38
 _DECORATION_LINKAGE = 41
 _ATTRIBUTES_NO_WRITE = (6, 7)  # NoWrite, NoReadWrite
+_LINKAGE_IMPORT = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
     nbytes: int  # 0 for anything but a scalar or a pointer to global memory
     pointer: bool
-    written: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,84 +45,95 @@ class Signature:
     uses_xmx: bool
 
 
-@dataclasses.dataclass(frozen=True)
-class Reflection:
-    kernels: dict[str, Signature]
-    uses_fp64: bool
-
-
 @dataclasses.dataclass
 class _Function:
-    parameters: list[Parameter] = dataclasses.field(default_factory=list)
+    parameters: dict[int, Parameter] = dataclasses.field(default_factory=dict)  # by id, in order
     callees: set[int] = dataclasses.field(default_factory=set)
     modes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     follows_addresses: bool = False
-    uses_xmx: bool = False
 
 
-def reflect(spirv: bytes) -> Reflection:
-    entry_points: dict[str, int] = {}
-    functions: defaultdict[int, _Function] = defaultdict(_Function)
-    scalar_bytes: dict[int, int] = {}
-    pointers: dict[int, int] = {}  # the storage class of each type of pointer to global memory
-    stored_pointers: set[int] = set()  # those of them that global memory holds
-    read_only: set[int] = set()
-    uses_fp64 = False
-    current = _Function()
+class Reflection:
+    def __init__(self, spirv: bytes) -> None:
+        self.uses_fp64 = False
+        self._spirv = spirv
+        self._entry_points: dict[str, int] = {}
+        self._functions: defaultdict[int, _Function] = defaultdict(_Function)
+        self._imports: dict[int, str] = {}
+        self._read_only: set[int] = set()
+        self._scalar_bytes: dict[int, int] = {}
+        self._pointer_types: set[int] = set()  # to global memory
+        self._stored_pointer_types: set[int] = set()  # those of them that global memory holds
 
-    for opcode, operands in instructions(spirv):
-        if opcode == _OP_CONVERT_U_TO_PTR:
-            current.follows_addresses |= operands[0] in pointers
-        elif opcode == _OP_LOAD:
-            current.follows_addresses |= operands[0] in stored_pointers
-        elif opcode == _OP_FUNCTION_CALL:
-            current.callees.add(operands[2])
-        elif opcode == _OP_FUNCTION:
-            current = functions[operands[1]]
-        elif opcode == _OP_FUNCTION_PARAMETER:
-            kind, parameter = operands
-            pointer = kind in pointers
-            written = pointer and parameter not in read_only and pointers[kind] == _STORAGE_CROSS_WORKGROUP
-            current.parameters.append(
-                Parameter(8 if pointer else scalar_bytes.get(kind, 0), pointer, written)
+        function = None
+        for opcode, operands in instructions(spirv):
+            if opcode == _OP_FUNCTION:
+                function = self._functions[operands[1]]
+            elif function is None:
+                self._read_declaration(opcode, operands)
+            else:
+                self._read_code(function, opcode, operands)
+        self.kernels = {name: self._signature(name, key) for name, key in self._entry_points.items()}
+
+    def written_parameters(self) -> dict[str, tuple[bool, ...]]:
+        """For each kernel, whether it may write through each parameter."""
+        flow = PointerFlow(
+            {key: list(item.parameters) for key, item in self._functions.items()}, self._imports
+        )
+        for opcode, operands in instructions(self._spirv):
+            flow.read(opcode, operands)
+        written = flow.written() - self._read_only
+        return {
+            name: tuple(
+                item.pointer and key in written for key, item in self._functions[entry].parameters.items()
             )
-        elif opcode == _OP_DECORATE:
+            for name, entry in self._entry_points.items()
+        }
+
+    def _read_declaration(self, opcode: int, operands: Sequence[int]) -> None:
+        if opcode == _OP_DECORATE:
             target, decoration, *values = operands
             if decoration == _DECORATION_FUNC_PARAM_ATTR and values[0] in _ATTRIBUTES_NO_WRITE:
-                read_only.add(target)
-            elif decoration == _DECORATION_LINKAGE and "_matrix_mad_k" in _string(values):
-                functions[target].uses_xmx = True
+                self._read_only.add(target)
+            elif decoration == _DECORATION_LINKAGE and values[-1] == _LINKAGE_IMPORT:
+                self._imports[target] = _string(values)
         elif opcode in (_OP_TYPE_INT, _OP_TYPE_FLOAT):
-            scalar_bytes[operands[0]] = operands[1] // 8
-            uses_fp64 |= opcode == _OP_TYPE_FLOAT and operands[1] == 64
-        elif opcode == _OP_TYPE_POINTER:
-            if operands[1] in (_STORAGE_CROSS_WORKGROUP, _STORAGE_UNIFORM_CONSTANT):
-                pointers[operands[0]] = operands[1]
-                if operands[2] in pointers:
-                    stored_pointers.add(operands[2])
+            self._scalar_bytes[operands[0]] = operands[1] // 8
+            self.uses_fp64 |= opcode == _OP_TYPE_FLOAT and operands[1] == 64
+        elif opcode == _OP_TYPE_POINTER and operands[1] in _GLOBAL_STORAGE:
+            self._pointer_types.add(operands[0])
+            if operands[2] in self._pointer_types:
+                self._stored_pointer_types.add(operands[2])
         elif opcode == _OP_EXECUTION_MODE:
-            functions[operands[0]].modes[operands[1]] = tuple(operands[2:])
+            self._functions[operands[0]].modes[operands[1]] = tuple(operands[2:])
         elif opcode == _OP_ENTRY_POINT:
-            entry_points[_string(operands[2:])] = operands[1]
+            self._entry_points[_string(operands[2:])] = operands[1]
 
-    return Reflection(
-        {name: _signature(name, key, functions) for name, key in entry_points.items()}, uses_fp64
-    )
+    def _read_code(self, function: _Function, opcode: int, operands: Sequence[int]) -> None:
+        if opcode == _OP_LOAD:
+            function.follows_addresses |= operands[0] in self._stored_pointer_types
+        elif opcode == _OP_CONVERT_U_TO_PTR:
+            function.follows_addresses |= operands[0] in self._pointer_types
+        elif opcode == _OP_FUNCTION_CALL:
+            function.callees.add(operands[2])
+        elif opcode == _OP_FUNCTION_PARAMETER:
+            kind, key = operands
+            pointer = kind in self._pointer_types
+            function.parameters[key] = Parameter(8 if pointer else self._scalar_bytes.get(kind, 0), pointer)
 
-
-def _signature(name: str, entry: int, functions: defaultdict[int, _Function]) -> Signature:
-    reached = [entry]
-    for key in reached:
-        reached += functions[key].callees.difference(reached)
-    modes = functions[entry].modes
-    return Signature(
-        name=name,
-        parameters=tuple(functions[entry].parameters),
-        group_size=modes.get(_MODE_LOCAL_SIZE),
-        sub_group_size=modes[_MODE_SUBGROUP_SIZE][0] if _MODE_SUBGROUP_SIZE in modes else None,
-        follows_addresses=any(functions[key].follows_addresses for key in reached),
-        uses_xmx=any(functions[key].uses_xmx for key in reached),
-    )
+    def _signature(self, name: str, entry: int) -> Signature:
+        reached = [entry]
+        for key in reached:
+            reached += self._functions[key].callees.difference(reached)
+        modes = self._functions[entry].modes
+        return Signature(
+            name=name,
+            parameters=tuple(self._functions[entry].parameters.values()),
+            group_size=modes.get(_MODE_LOCAL_SIZE),
+            sub_group_size=modes[_MODE_SUBGROUP_SIZE][0] if _MODE_SUBGROUP_SIZE in modes else None,
+            follows_addresses=any(self._functions[key].follows_addresses for key in reached),
+            uses_xmx=any("_matrix_mad_k" in self._imports.get(key, "") for key in reached),
+        )
 
 
 def _string(words: Sequence[int]) -> str:

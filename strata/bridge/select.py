@@ -65,8 +65,8 @@ def _backend(choice: DeviceSpec, threads: int | None) -> "Backend":
 
         return CudaBackend()
     if choice.kind == "sim":
-        from strata.bridge.cards import CARDS
-        from strata.bridge.sim import SimBackend
+        from strata.bridge.sim.backend import SimBackend
+        from strata.bridge.sim.cards import CARDS
 
         return SimBackend(CARDS[choice.card], threads)
     from strata.bridge.cpu import CpuBackend

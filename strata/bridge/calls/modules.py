@@ -18,7 +18,7 @@ from strata.bridge.calls.state import (
     give_bytes,
     unsupported,
 )
-from strata.bridge.reflect import Signature, reflect
+from strata.bridge.reflect import Reflection, Signature
 from strata.ze import bindings as ze
 from strata.ze.spirv import constant_ids
 
@@ -79,7 +79,7 @@ class ModuleCalls:
         except BuildError as error:
             log.text = error.log
             raise
-        out[0] = state.add(Module(owner, spirv, reflect(spirv).kernels, program), context)
+        out[0] = state.add(Module(owner, spirv, Reflection(spirv).kernels, program), context)
 
     def zeModuleDestroy(self, module: Handle) -> None:
         self._state.get_childless(module, Module).program.close()

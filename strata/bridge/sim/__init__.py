@@ -1,0 +1,1 @@
+"""Private. Arc cards impersonated on the CPU, strict wherever Intel's driver is silent."""

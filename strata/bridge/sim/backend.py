@@ -1,0 +1,135 @@
+"""The CPU backend behind an Arc card's properties and limits."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from strata.bridge.backend import Allocation, BuildError, Command, Launch, QueueGroup, Wait, ZeError
+from strata.bridge.cpu import CpuBackend
+from strata.bridge.opencl import Program
+from strata.bridge.reflect import Reflection
+from strata.bridge.sim.cards import Card
+from strata.bridge.sim.ordering import Ordering
+from strata.bridge.sim.phases import split
+from strata.bridge.sim.queues import Engines, SimEvent, SimQueue, SimRecording
+from strata.ze import bindings as ze
+from strata.ze.memory import map_pages, round_up
+
+_POISON = 0xFF  # NaN as fp32, fp16 and bf16; -1 as an index
+_MAX_POISONED = 64 << 20  # larger allocations stay untouched, and so cost no memory
+_MAX_ARGUMENT_BYTES = 2048
+_PROT_NONE = 0
+
+_libc = ctypes.CDLL(None)
+
+
+class SimProgram:
+    def __init__(self, ordering: Ordering, inner: Program, spirv: bytes, reflection: Reflection) -> None:
+        self.bind = inner.bind
+        self.writes = reflection.written_parameters()
+        self.local_bytes = {name: inner.local_bytes(name) for name in reflection.kernels}
+        self.destroyed = False
+        self._ordering = ordering
+        self._inner = inner
+        self._spirv = spirv
+
+    def binary(self) -> bytes:
+        return msgspec.msgpack.encode((self._spirv, self._inner.binary()))
+
+    def close(self) -> None:
+        self._ordering.require_idle(self, "a module is destroyed")
+        self._inner.close()
+        self.destroyed = True
+
+
+class SimBackend:
+    def __init__(self, card: Card, threads: int | None = None) -> None:
+        self._card = card
+        self._cpu = CpuBackend(threads)
+        self._engines = Engines()
+        self._mappings: dict[int, memoryview] = {}
+        self._used_bytes = 0  # of the card's memory
+        self.properties = card.properties(self._cpu.properties)
+
+    def allocate(self, nbytes: int, alignment: int, host: bool) -> int:
+        left = self.properties.memory_bytes - self._used_bytes
+        if not host and nbytes > left:
+            message = f"the card has only {left} bytes left; Intel's driver would overcommit it silently"
+            raise ZeError(message, ze.ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)
+        # The allocation ends against a guard page, so a kernel that overruns it faults.
+        start, pages = map_pages(nbytes + mmap.PAGESIZE)
+        guard = start + pages.nbytes - mmap.PAGESIZE
+        if _libc.mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(mmap.PAGESIZE), _PROT_NONE):
+            raise ZeError("no guard page can be made", ze.ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY)
+        address = guard - round_up(nbytes, alignment)
+        if nbytes <= _MAX_POISONED:
+            ctypes.memset(address, _POISON, guard - address)
+        self._mappings[address] = pages
+        self._used_bytes += 0 if host else nbytes
+        return address
+
+    def import_host(self, address: int, nbytes: int) -> None:
+        self._cpu.import_host(address, nbytes)
+
+    def free(self, allocation: Allocation) -> None:
+        self._engines.ordering.require_idle(allocation, f"{allocation.address:#x} is freed")
+        self._mappings.pop(allocation.address, None)
+        self._used_bytes -= 0 if allocation.host else allocation.nbytes
+
+    def build(self, spirv: bytes, constants: Mapping[int, int]) -> SimProgram:
+        reflection = Reflection(spirv)
+        self._check_module(reflection)
+        return SimProgram(self._engines.ordering, self._cpu.build(spirv, constants), spirv, reflection)
+
+    def load(self, binary: bytes) -> SimProgram:
+        spirv, code = msgspec.msgpack.decode(binary, type=tuple[bytes, bytes])
+        return SimProgram(self._engines.ordering, self._cpu.load(code), spirv, Reflection(spirv))
+
+    def new_event(self, signal_scope: int) -> SimEvent:
+        return SimEvent(self._engines, signal_scope)
+
+    def new_queue(self, group: QueueGroup) -> SimQueue:
+        return SimQueue(self._engines, self._cpu.new_queue(group))
+
+    def prepare(self, commands: Sequence[Command], group: QueueGroup) -> SimRecording:
+        flushes = ze.ZE_EVENT_SCOPE_FLAG_DEVICE | ze.ZE_EVENT_SCOPE_FLAG_HOST
+        for command in commands:
+            if isinstance(command, Launch):
+                self._check_launch(command)
+            elif isinstance(command, Wait) and not command.event.signal_scope & flushes:
+                raise ZeError(
+                    "a list waits for an event without DEVICE or HOST scope, which flushes no cache"
+                )
+        phases = split(commands)
+        return SimRecording(self._engines, self._cpu.prepare(commands, group), phases)
+
+    def check(self) -> None:
+        self._cpu.check()
+
+    def _check_module(self, reflection: Reflection) -> None:
+        card = self._card
+        if reflection.uses_fp64 and not card.fp64:
+            raise BuildError(f"the module uses fp64, which the {card.name} lacks")
+        for name, kernel in reflection.kernels.items():
+            width = kernel.sub_group_size
+            if width is not None and width not in card.sub_group_sizes:
+                raise BuildError(
+                    f"{name} needs sub-groups of {width}; the {card.name} has {card.sub_group_sizes}"
+                )
+            if kernel.uses_xmx and width != card.xmx_width:
+                raise BuildError(
+                    f"{name} uses XMX, which on the {card.name} needs sub-groups of {card.xmx_width}"
+                )
+            if sum(parameter.nbytes for parameter in kernel.parameters) > _MAX_ARGUMENT_BYTES:
+                raise BuildError(f"{name} has more than {_MAX_ARGUMENT_BYTES} bytes of parameters")
+
+    def _check_launch(self, launch: Launch) -> None:
+        name = launch.kernel.name
+        if launch.kernel.follows_addresses and not launch.indirect:
+            raise ZeError(f"{name} follows stored addresses, which are not resident: declare indirect access")
+        needed, limit = launch.program.local_bytes[name], self._card.local_memory_bytes
+        if needed > limit:
+            message = f"{name} needs {needed} bytes of local memory; the {self._card.name} has {limit}"
+            raise ZeError(message, ze.ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)

@@ -1,0 +1,126 @@
+"""The impersonated card's queues, lists and events: the CPU's, checked and started late.
+
+Work starts only when the host asks about a fence or event that depends on it. So a host that reads
+a result without asking always sees stale data, instead of usually getting away with it.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from strata.bridge.backend import Allocation, ZeError
+from strata.bridge.cpu_replay import CpuEvent, CpuJob, CpuQueue, CpuRecording
+from strata.bridge.sim.ordering import Clock, Ordering, in_flight
+from strata.bridge.sim.phases import Phase
+from strata.ze import bindings as ze
+
+
+class Engines:
+    """What one card's queues share."""
+
+    def __init__(self) -> None:
+        self.ordering = Ordering()
+        self.queues: list[SimQueue] = []
+
+    def start(self, clock: Clock) -> None:
+        """Start everything that must finish for `clock` to be reached."""
+        for queue in self.queues:
+            queue.start_through(clock.get(queue, 0))
+
+
+class SimEvent(CpuEvent):
+    def __init__(self, engines: Engines, signal_scope: int) -> None:
+        super().__init__()
+        self.signal_scope = signal_scope
+        self.destroyed = False
+        self._engines = engines
+
+    def signalled(self) -> bool:
+        if not self.signal_scope & ze.ZE_EVENT_SCOPE_FLAG_HOST:
+            raise ZeError("the host polls an event without HOST scope, after which its reads may be stale")
+        clock = self._engines.ordering.signal_of(self)
+        if clock is None:
+            return False
+        self._engines.start(clock)
+        if not super().signalled():
+            return False
+        self._engines.ordering.observe(clock)
+        return True
+
+    def reset(self) -> None:
+        self._engines.ordering.reset(self)
+        super().reset()
+
+    def close(self) -> None:
+        self.reset()
+        self.destroyed = True
+
+
+class SimRecording:
+    def __init__(self, engines: Engines, inner: CpuRecording, phases: list[Phase]) -> None:
+        self.inner = inner
+        self.phases = phases
+        self._ordering = engines.ordering
+        self._resources = set[object]().union(*(phase.resources for phase in phases))
+        phases[-1].resources.add(self)
+
+    def check_submittable(self) -> None:
+        self._ordering.require_idle(self, "a list is submitted again")
+        for resource in self._resources:
+            if isinstance(resource, Allocation) and resource.freed:
+                raise ZeError(f"the list names {resource.nbytes} bytes of freed memory; record it again")
+            if getattr(resource, "destroyed", False):
+                raise ZeError("the list names a destroyed event or module; record it again")
+
+    def close(self) -> None:
+        self._ordering.require_idle(self, "a list is reset or destroyed")
+        self.inner.close()
+
+
+class SimJob:
+    def __init__(
+        self, engines: Engines, recordings: Sequence[SimRecording], first: int, clock: Clock
+    ) -> None:
+        self.recordings = recordings
+        self.first = first  # its first phase's position on its queue
+        self.started: CpuJob | None = None
+        self._engines = engines
+        self._clock = clock
+
+    def done(self) -> bool:
+        self._engines.start(self._clock)
+        if self.started is None or not self.started.done():
+            return False
+        self._engines.ordering.observe(self._clock)
+        return True
+
+    def close(self) -> None:
+        if not self._engines.ordering.observed(self._clock):
+            raise in_flight("a fence is reset or destroyed")
+
+
+class SimQueue:
+    def __init__(self, engines: Engines, inner: CpuQueue) -> None:
+        self._engines = engines
+        self._inner = inner
+        self._held: deque[SimJob] = deque()
+        engines.queues.append(self)
+
+    def run(self, recordings: Sequence[SimRecording]) -> SimJob:
+        if len(set(recordings)) < len(recordings):
+            raise in_flight("a list is submitted again")
+        for recording in recordings:
+            recording.check_submittable()
+        phases = [phase for recording in recordings for phase in recording.phases]
+        job = SimJob(self._engines, recordings, *self._engines.ordering.submit(self, phases))
+        self._held.append(job)
+        return job
+
+    def start_through(self, position: int) -> None:
+        while self._held and self._held[0].first <= position:
+            job = self._held.popleft()
+            job.started = self._inner.run([recording.inner for recording in job.recordings])
+
+    def close(self) -> None:
+        # Nothing is in flight: every submission has a fence, and those are destroyed first.
+        self._engines.queues.remove(self)
+        self._inner.close()
