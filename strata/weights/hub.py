@@ -15,6 +15,16 @@ from strata._errors import ModelError
 from strata._paths import cache_dir
 from strata.weights import hub_choice
 from strata.weights.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
+from strata.weights.convert import (
+    DEFAULT_QUANT,
+    PARTIAL_SUFFIX,
+    QUANTS,
+    check_convertible,
+    check_quant,
+    convert,
+)
+from strata.weights.convert_config import CONFIG_FILE
+from strata.weights.convert_vocabulary import TOKENIZER_FILES
 from strata.weights.hub_client import POLL_SECONDS, Repository
 from strata.weights.shards import shard_names
 
@@ -100,16 +110,11 @@ def _conversion_path(folder: Path, quant: str) -> Path:
 
 def _converted(folder: Path, quant: str | None) -> Path | None:
     """A conversion that was made under another spelling of the name, such as without `:Q8_0`."""
-    from strata.weights.convert import DEFAULT_QUANT
-
     path = _conversion_path(folder, quant or DEFAULT_QUANT)
     return path if os.path.isfile(path) else None  # noqa: PTH113 (Path's own raises on a long name)
 
 
 def _fetch(repository: Repository, quant: str | None, folder: Path, progress: _Progress) -> Path:
-    # Imported late here and elsewhere, because `gguf` would slow down every start.
-    from strata.weights.convert import DEFAULT_QUANT, PARTIAL_SUFFIX, QUANTS, check_quant, convert
-
     models = hub_choice.gguf_models(repository.sizes)
     if _has_checkpoint(repository) and (
         not models or (quant and quant.upper() in QUANTS and not hub_choice.matching(models, quant))
@@ -136,10 +141,6 @@ def _has_checkpoint(repository: Repository) -> bool:
 
 
 def _download_checkpoint(repository: Repository) -> Path:
-    from strata.weights.convert import check_convertible
-    from strata.weights.convert_config import CONFIG_FILE
-    from strata.weights.convert_vocabulary import TOKENIZER_FILES
-
     optional = [name for name in (INDEX_FILE, *TOKENIZER_FILES) if name in repository.sizes]
     source = repository.download([CONFIG_FILE, *optional])
     check_convertible(source, _PREFIX + repository.name)

@@ -1,6 +1,6 @@
 """The storage types of ggml tensors.
 
-The table is ours because the `gguf` package is slow to import and lacks the newest types.
+The table is ours because the `gguf` package lacks the newest types.
 """
 
 from dataclasses import dataclass
