@@ -1,0 +1,55 @@
+"""Real models as GGUF files, made on demand and kept, and the llama.cpp build to compare with."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from strata._paths import cache_dir
+from strata.weights.convert import convert
+from strata.weights.hub import fetch_checkpoint
+
+REPOSITORIES = {
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
+
+
+def llama_cpp_bin():
+    return _folder("LLAMA_CPP_BIN", "llama-quantize", "the bin folder of a llama.cpp build")
+
+
+def llama_cpp_source():
+    return _folder("LLAMA_CPP_SOURCE", "convert_hf_to_gguf.py", "llama.cpp's source folder")
+
+
+def real_model(name, quant):
+    """F16 and Q8_0 come from our converter; any other type from llama-quantize, given our F16."""
+    folder = Path(os.environ.get("STRATA_VERIFY_MODELS") or cache_dir() / "verify")
+    path = folder / f"{name}-{quant}.gguf"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    if quant in ("F16", "Q8_0"):
+        convert(fetch_checkpoint(f"hf:{REPOSITORIES[name]}"), path, quant, name=REPOSITORIES[name])
+    else:
+        _quantize(llama_cpp_bin(), real_model(name, "F16"), path, quant)
+    return path
+
+
+def _quantize(bin_folder, source, target, quant):
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        command = [bin_folder / "llama-quantize", source, partial, quant]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=1800)
+        if result.returncode:
+            raise RuntimeError(f"llama-quantize could not make {target}:\n{result.stderr[-2000:]}")
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _folder(variable, landmark, description):
+    folder = os.environ.get(variable)
+    if not folder or not Path(folder, landmark).exists():
+        raise RuntimeError(f"set {variable} to {description}, which holds {landmark}")
+    return Path(folder).absolute()
