@@ -113,7 +113,7 @@ class LoadProgress:
 
     stage: str  # "download", "convert", "kernels" or "weights"
     done: int
-    total: int
+    total: int  # 0 while unknown
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

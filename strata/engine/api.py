@@ -65,7 +65,7 @@ class Engine:
         ):
             raise Checks(OptionError).refusal("on_progress", "a plain function", on_progress)
 
-        source = await find_source(os.fspath(model), options.device, on_progress)
+        source = await find_source(model, options.device, on_progress)
         load = options.load_message(source.file.path, source.trained_context)
         async with aclosing(await Worker.spawn(load)) as worker:
             text = await build_text(source)  # while the worker loads

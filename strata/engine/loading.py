@@ -5,14 +5,15 @@ and the caller's loop never waits for one.
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 
+from strata._errors import ModelError
 from strata._types import LoadProgress
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ async def in_thread(function: Callable[[], _T]) -> _T:
 
 
 async def find_source(
-    model: str, device: str, on_progress: Callable[[LoadProgress], object] | None
+    model: str | os.PathLike[str], device: str, on_progress: Callable[[LoadProgress], object] | None
 ) -> Source:
     """Download and convert `model` if need be, and check its header."""
     loop = asyncio.get_running_loop()
@@ -81,7 +82,9 @@ async def build_text(source: Source) -> "Text":
     return await in_thread(build)
 
 
-def _find_source(model: str, device: str, progress: Callable[[str, int, int], None]) -> Source:
+def _find_source(
+    model: str | os.PathLike[str], device: str, progress: Callable[[str, int, int], None]
+) -> Source:
     from strata.bridge.select import parse_device
     from strata.models.registry import describe
     from strata.weights.hub import resolve
@@ -89,7 +92,11 @@ def _find_source(model: str, device: str, progress: Callable[[str, int, int], No
 
     parse_device(device)  # a misspelling should not cost a download
     # A worker started later must find the file even if the working directory has changed.
-    path = Path(resolve(model, progress=progress)).absolute()
+    path = resolve(model, progress=progress).absolute()
+    try:
+        str(path).encode()  # as the message to the worker will
+    except UnicodeEncodeError:
+        raise ModelError(f"the path {str(path)!a} is not valid UTF-8; rename it") from None
     file = open_model(path)
     architecture = describe(file)
     return Source(

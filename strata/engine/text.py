@@ -12,7 +12,8 @@ from strata.engine.reply import Decoder
 from strata.engine.rules import too_long
 from strata.weights.model_file import ModelFile
 
-_ALWAYS_COUNTED = 1 << 18  # characters, which take a fraction of a second
+_ALWAYS_COUNTED = 1 << 20  # characters, which take a fraction of a second
+_MAX_CHARACTERS_PER_TOKEN = 32  # on average, in a longer prompt; prose and code have about 4
 
 _check = Checks(RequestError)
 
@@ -40,12 +41,12 @@ class Text:
             self.stop_ids = frozenset(self._tokenizer.stop_ids)
 
     def encode(self, text: str, max_context: int | None = None) -> list[int]:
-        """With `max_context`, a text that is far too long for it is refused without reading it all."""
+        """With `max_context`, a text that is far too long for it is refused unread."""
         if not isinstance(text, str):
             raise _check.refusal("the text", "a string", text)
         tokenizer = self._require_tokenizer("give the prompt as token ids")
         if max_context is not None:
-            _refuse_hopeless(tokenizer, text, max_context)
+            _refuse_huge(len(text), max_context)
         return tokenizer.encode(text, special=True, add_bos=True)
 
     def encode_chat(
@@ -54,7 +55,7 @@ class Text:
         variables: Mapping[str, Any] | None,
         max_context: int | None = None,
     ) -> list[int]:
-        tokenizer = self._require_tokenizer("give the prompt as token ids")
+        self._require_tokenizer("give the prompt as token ids")
         if self._template is None:
             raise RequestError("this model has no chat template; ask it to continue a plain prompt")
         variables = {} if variables is None else variables
@@ -64,7 +65,7 @@ class Text:
         if max_context is not None:
             if len(messages) > max_context:
                 raise too_long(f"{len(messages)} messages", max_context)
-            _refuse_hopeless(tokenizer, "\n".join(contents), max_context)
+            _refuse_huge(sum(map(len, contents)), max_context)
         return self._template.encode(messages, **variables)
 
     def decode(self, ids: list[int]) -> str:
@@ -100,12 +101,6 @@ def _contents(messages: object) -> list[str]:
     return contents
 
 
-def _refuse_hopeless(tokenizer: Tokenizer, text: str, max_context: int) -> None:
-    """Count ever longer beginnings, so that the work depends on the context and not on the text."""
-    size = _ALWAYS_COUNTED
-    while size < len(text):
-        count = len(tokenizer.encode(text[:size], special=True, add_bos=False))
-        # A cut changes only the tokens near it, for which a factor of two leaves ample room.
-        if count > 2 * max_context:
-            raise too_long(f"{count} tokens in its first {size} characters alone", max_context)
-        size *= 2
+def _refuse_huge(characters: int, max_context: int) -> None:
+    if characters > max(_ALWAYS_COUNTED, _MAX_CHARACTERS_PER_TOKEN * max_context):
+        raise too_long(f"{characters} characters, too many to tokenise", max_context)

@@ -138,24 +138,17 @@ async def test_template_variables_reach_the_template(scripted):
         assert started.prompt_tokens < await engine.count_tokens(hello)
 
 
-@pytest.mark.parametrize("as_chat", [False, True])
-async def test_a_huge_text_is_refused_after_reading_only_its_start(scripted, monkeypatch, as_chat):
-    huge = "many words " * 5_000_000
-    lengths = []
-    encode = Tokenizer.encode
-
-    def counting(self, words, **options):
-        lengths.append(len(words))
-        return encode(self, words, **options)
-
-    monkeypatch.setattr(Tokenizer, "encode", counting)
+async def test_a_long_text_is_refused_with_its_count_and_a_huge_one_unread(scripted, monkeypatch):
+    long, huge = "many words " * 1000, "many words " * 1_000_000
+    exceeds = rf"exceeds the available context size \({CONTEXT} tokens"
     async with scripted() as engine:
-        stream = engine.chat([{"role": "user", "content": huge}]) if as_chat else engine.generate(huge)
-        with pytest.raises(
-            strata.ContextLengthError, match=rf"exceeds the available context size \({CONTEXT}"
-        ):
-            await anext(stream)
-    assert 0 < sum(lengths) < 300_000
+        count = await engine.count_tokens(long)
+        with pytest.raises(strata.ContextLengthError, match=rf"{count} tokens\) {exceeds}"):
+            await anext(engine.generate(long))
+        monkeypatch.delattr(Tokenizer, "split")
+        for stream in (engine.generate(huge), engine.chat([{"role": "user", "content": huge}])):
+            with pytest.raises(strata.ContextLengthError, match=f"11000000 characters.*{exceeds}"):
+                await anext(stream)
 
 
 async def test_bad_input_is_refused_at_the_first_read_and_does_no_harm(scripted):

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -78,6 +79,13 @@ async def test_a_bad_model_starts_no_worker(tmp_path, workers):
             async with Engine.open(tmp_path / name):
                 pass
     assert workers.pids() == []
+
+
+async def test_a_path_that_is_not_utf8_is_refused(tiny_gguf, tmp_path):
+    link = tmp_path / os.fsdecode(b"mod\xe8le.gguf")
+    link.symlink_to(tiny_gguf)
+    with pytest.raises(strata.ModelError, match="not valid UTF-8"):
+        await open_and_close(link)
 
 
 async def test_a_relative_path_is_made_absolute_for_the_worker(tiny_gguf, workers, monkeypatch):

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import random
 import signal
 import sys
 import time
+from collections import Counter
 
 import anyio
 import pytest
@@ -20,7 +22,7 @@ from tests.support.scripted_worker import Script
     ("fault", "error", "words"),
     [
         ("exit", strata.WorkerDiedError, "exited with status 3; its last output: scripted last words"),
-        ("stall", strata.WindowTimeoutError, "no progress for 0.5 s in the decode window at position 3"),
+        ("stall", strata.WindowTimeoutError, "no progress for 1 s in the decode window at position 3"),
         ("chatter", strata.WindowTimeoutError, "no progress"),
         ("DeviceLostError", strata.DeviceLostError, "scripted failure"),
         ("WindowTimeoutError", strata.WindowTimeoutError, "scripted failure"),
@@ -32,7 +34,7 @@ async def test_a_fault_fails_the_running_request_and_the_others_keep_their_place
     tiny_gguf, workers, fault, error, words
 ):
     workers.rewrite(Script(tokens=[5, 6], fault=fault, at=2), Script(tokens=[8]))
-    async with Engine.open(tiny_gguf, window_timeout=0.5) as engine:
+    async with Engine.open(tiny_gguf, window_timeout=1) as engine:
         streams = [engine.generate([first, 1], max_tokens=3, ignore_eos=True) for first in (10, 11, 12)]
         for stream in streams:
             await anext(stream)
@@ -47,6 +49,36 @@ async def test_a_fault_fails_the_running_request_and_the_others_keep_their_place
         assert [window.spans[0].tokens[0] for window in workers.windows() if window.prompt] == [10, 11, 12]
         first, second = workers.pids()
         assert children() & {first, second} == {second}
+
+
+async def test_every_client_gets_an_answer_amid_faults_and_cancels(tiny_gguf, workers):
+    rng = random.Random(0)
+    faults = [
+        Script(tokens=[1, 2, 3], fault=fault, at=rng.randrange(40)) for fault in ["exit", "garbage"] * 3
+    ]
+    workers.rewrite(*faults, Script(tokens=[1, 2, 3]))
+    outcomes = Counter()
+
+    async def client(engine, prompt_length, patience):
+        events = []
+        try:
+            async for event in engine.generate([1] * prompt_length, max_tokens=6):
+                events.append(event)
+                if len(events) > patience:
+                    break
+        except strata.DeviceError:
+            outcomes["failed"] += 1
+        else:
+            assert len(events) == min(patience + 1, 8)
+            outcomes["done" if isinstance(events[-1], strata.Done) else "left"] += 1
+        assert ids(events) == [1, 2, 3, 1, 2, 3][: len(ids(events))]
+
+    async with Engine.open(tiny_gguf, max_context=128) as engine, anyio.create_task_group() as tasks:
+        for _ in range(100):
+            tasks.start_soon(client, engine, rng.randint(1, 100), rng.randrange(14))
+    assert len(workers.pids()) == len(faults) + 1
+    assert outcomes["failed"] <= len(faults)
+    assert outcomes["done"] > 30 and outcomes["left"] > 30
 
 
 async def test_beats_keep_a_slow_window_alive(tiny_gguf, workers):
