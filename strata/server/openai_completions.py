@@ -20,13 +20,17 @@ class _Fields(SharedFields, kw_only=True):
     logprobs: int | None = None  # how many alternatives to report
     return_token_ids: bool = False
 
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and (self.logprobs is not None or self.cap == 0)
+
 
 async def completions(service: Service, request: Request) -> Response:
     fields = parse_fields(await read_object(request), _Fields)
     prompt = _only_prompt(fields.prompt)
     sampling = fields.sampling()
     sampling["top_logprobs"] = fields.logprobs
-    sampling["prompt_logprobs"] = fields.echo and fields.logprobs is not None
+    sampling["prompt_logprobs"] = fields.scores_prompt
     if fields.echo and fields.cap == 0:
         sampling["max_tokens"] = 0
 
@@ -72,7 +76,7 @@ class _Choices:
 
     def _plain_echo(self) -> str:
         """The prompt, unless it is going to arrive token by token with its scores."""
-        if not self._fields.echo or self._fields.logprobs is not None:
+        if not self._fields.echo or self._fields.scores_prompt:
             return ""
         return self._prompt if isinstance(self._prompt, str) else self._engine.detokenize(self._prompt)
 

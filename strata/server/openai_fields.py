@@ -109,11 +109,11 @@ class SharedFields(msgspec.Struct, kw_only=True):
 
     def sampling(self) -> strata.Sampling:
         penalty = self.repeat_penalty if self.repetition_penalty is None else self.repetition_penalty
-        # Clients of llama.cpp and vLLM write -1 for no cap, every token and a random seed.
+        # Clients of llama.cpp and vLLM write -1 for no cap and for a random seed.
         return strata.Sampling(
             max_tokens=None if self.cap in (0, -1) else self.cap,
             temperature=self.temperature,
-            top_k=0 if self.top_k == -1 else self.top_k,
+            top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
             repetition_penalty=penalty,

@@ -1,0 +1,163 @@
+"""Loading, faults, queues and clients that leave."""
+
+import json
+
+import anyio
+import openai
+import pytest
+
+import strata
+from strata.server import responses
+from tests.support.scripted_worker import Script
+
+SHORT = {"model": "m", "prompt": [1], "max_tokens": 2}
+
+
+async def until(condition):
+    with anyio.fail_after(30):
+        while not condition():  # noqa: ASYNC110
+            await anyio.sleep(0.01)
+
+
+def unfinished(server):
+    return len(server.engine._supervisor._replies)
+
+
+async def send_request(server, **fields):
+    """A connection whose answer nobody reads."""
+    body = json.dumps(fields).encode()
+    connection = await anyio.connect_tcp("127.0.0.1", server.port)
+    await connection.send(
+        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
+    )
+    await connection.send(body)
+    return connection
+
+
+async def test_health_says_how_far_loading_is(serve_nothing):
+    async with serve_nothing() as server:
+        early = await server.http.get("/health")
+        server.service.progress = strata.LoadProgress(stage="weights", done=1, total=4)
+        later = await server.http.get("/health")
+        models = await server.http.get("/v1/models")
+    assert (early.status_code, early.json()["status"]) == (503, "loading")
+    assert (later.status_code, later.json()["reason"]) == (503, "weights 25%")
+    assert (models.status_code, models.json()["error"]["type"]) == (503, "server_error")
+
+
+async def test_health_and_models_describe_a_ready_server(serve):
+    async with serve(max_context=128) as server:
+        health = await server.http.get("/health")
+        (model,) = (await server.openai.models.list()).data
+        name = server.engine.info.name
+    assert (health.status_code, health.json()) == (200, {"status": "ok", "model": name, "max_context": 128})
+    assert (model.id, model.object, model.meta["n_ctx"]) == (name, "model", 128)
+
+
+async def test_a_device_fault_is_a_503_and_health_tells_of_the_restart(serve):
+    async with serve(Script(fault="DeviceLostError"), Script(fault="hold", at="load")) as server:
+        with pytest.raises(openai.InternalServerError) as caught:
+            await server.openai.completions.create(**SHORT)
+        assert (caught.value.status_code, caught.value.code) == (503, "device_lost")
+
+        health = await server.http.get("/health")
+        assert (health.status_code, health.json()["status"]) == (503, "restarting")
+        assert "scripted failure" in health.json()["reason"]
+
+        server.workers.release()
+        assert (await server.openai.completions.create(**SHORT)).usage.completion_tokens == 2
+        assert (await server.http.get("/health")).status_code == 200
+
+
+async def test_a_fault_in_mid_stream_is_an_error_event(serve):
+    async with serve(Script(tokens=[65], fault="exit", at=2), Script()) as server:
+        stream = await server.openai.completions.create(model="m", prompt=[1], stream=True)
+        texts = []
+        with pytest.raises(openai.APIError) as caught:
+            async for chunk in stream:
+                texts.append(chunk.choices[0].text)
+    assert (texts, caught.value.code) == (["A", "A"], "worker_died")
+
+
+async def test_a_bug_is_logged_and_reported_without_its_details(serve, monkeypatch, caplog):
+    async with serve() as server:
+        monkeypatch.setattr(server.engine, "token_bytes", lambda id: 1 / 0)
+        stream = await server.openai.completions.create(**SHORT, logprobs=0, stream=True)
+        with pytest.raises(openai.APIError, match="its log has the details"):
+            await anext(stream)
+        with pytest.raises(openai.InternalServerError, match="its log has the details"):
+            await server.openai.completions.create(**SHORT, logprobs=0)
+    assert caplog.text.count("ZeroDivisionError") == 2
+
+
+async def test_a_full_queue_is_a_429(serve):
+    async with serve(Script(fault="hold")) as server:
+        streams = []
+        with pytest.raises(openai.RateLimitError) as caught:
+            for _ in range(1000):
+                streams.append(await server.openai.completions.create(**SHORT, stream=True))
+        assert caught.value.code == "queue_full"
+        assert (await server.http.get("/health")).status_code == 200
+
+        server.workers.release()
+        for stream in streams:
+            assert [chunk.choices[0].finish_reason async for chunk in stream] == [None, None, "length"]
+
+
+async def test_a_waiting_stream_gets_comments_that_clients_skip(serve, monkeypatch):
+    monkeypatch.setattr(responses, "KEEP_ALIVE_SECONDS", 0.02)
+    async with serve(Script(tokens=[65], fault="hold")) as server:
+        running = await server.openai.completions.create(**SHORT, stream=True)
+        async with server.http.stream("POST", "/v1/completions", json=SHORT | {"stream": True}) as queued:
+            lines = queued.aiter_lines()
+            assert [await anext(lines) for _ in range(4)] == [": keep-alive", ""] * 2
+            server.workers.release()
+            assert [line async for line in lines][-2] == "data: [DONE]"
+        assert "".join([chunk.choices[0].text async for chunk in running]) == "AA"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("window", [0, 5], ids=["in the prompt", "in the output"])
+async def test_a_disconnect_cancels_running_and_queued_work(serve, caplog, stream, window):
+    async with serve(Script(fault="hold", at=window), prefill=16) as server:
+        running = await send_request(server, prompt=[2] * 40, stream=stream)
+        await until(lambda: len(server.workers.windows()) == window + 1)
+        queued = await send_request(server, prompt=[3], stream=stream)
+        await until(lambda: unfinished(server) == 2)
+
+        await queued.aclose()
+        await running.aclose()
+        await until(lambda: unfinished(server) == 0)
+        server.workers.release()
+
+        await server.openai.completions.create(**SHORT)
+        assert [later.spans[0].tokens for later in server.workers.windows()[window + 1 :]] == [[1], [7]]
+    assert caplog.messages == []
+
+
+async def test_leaving_in_the_middle_of_the_body_is_no_error(serve_nothing, caplog):
+    async with serve_nothing() as server:
+        async with await anyio.connect_tcp("127.0.0.1", server.port) as connection:
+            await connection.send(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+        assert (await server.http.get("/health")).status_code == 503
+    assert caplog.messages == []
+
+
+async def test_a_client_that_stops_reading_is_dropped(monkeypatch):
+    monkeypatch.setattr(responses, "SEND_SECONDS", 0.02)
+    closed = anyio.Event()
+
+    async def frames():
+        try:
+            while True:
+                yield b"data: 1\n\n"
+        finally:
+            closed.set()
+
+    async def send(message):
+        if message["type"] == "http.response.body":
+            await anyio.sleep_forever()
+
+    with anyio.fail_after(30):
+        await responses.EventStream(frames())({}, anyio.sleep_forever, send)
+    assert closed.is_set()
