@@ -1,0 +1,149 @@
+"""The flags of both commands. Nothing slow is imported here, so that `--help` is quick."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from strata import OptionError
+
+DEFAULT_MODEL = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
+
+_MODEL_HELP = "a GGUF file or hf:OWNER/REPO[:QUANT]"
+_ENGINE_OPTIONS = ("device", "threads", "max_context", "prefill", "expert_cache", "window_timeout")
+# Flags of one mode, with their defaults. The parser leaves them None, so that we can tell who gave them.
+_SERVING: dict[str, object] = {"host": "127.0.0.1", "port": 8080}
+_ONE_SHOT: dict[str, object] = {"greedy": True, "max_new": 16, "stats": False, "stats_json": None}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a later flag shares its prefix.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message} (see {self.prog} --help)")
+
+
+def parse_serve(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(
+        prog="strata-serve",
+        usage="%(prog)s [MODEL] [options]",
+        description="Serve a model through OpenAI's HTTP API, or run it once on token ids.",
+    )
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})")
+    parser.add_argument("--native", metavar="MODEL", help="another way to give MODEL")
+    _add_engine_flags(parser, default_context="the model's own, up to 32768")
+
+    add = parser.add_argument_group("serving").add_argument
+    add("--host", metavar="ADDRESS", help=f"address to listen on (default: {_SERVING['host']})")
+    add("--port", type=_integer(0, 65535), metavar="N", help=f"0 picks one (default: {_SERVING['port']})")
+
+    add = parser.add_argument_group("running once").add_argument
+    add("--tokens-file", type=Path, metavar="FILE", help="continue these token ids, print the new ones, exit")
+    add("--max-new", type=_integer(1), metavar="N", help=f"ids to generate (default: {_ONE_SHOT['max_new']})")
+    add("--greedy", action="store_true", default=None, help="take the best token each time (the default)")
+    add("--stats", action="store_true", default=None, help="also print times and rates")
+    add("--stats-json", type=Path, metavar="FILE", help="write times and rates as one JSON object")
+
+    args = parser.parse_args(argv)
+    named = [model for model in (args.model, args.native) if model is not None]
+    if len(named) > 1:
+        parser.error("give either MODEL or --native, not both")
+    args.model = named[0] if named else DEFAULT_MODEL
+    _settle_mode(parser, args)
+    return args
+
+
+def _settle_mode(parser: _Parser, args: argparse.Namespace) -> None:
+    if args.tokens_file is None:
+        own, others, complaint = _SERVING, _ONE_SHOT, "applies only to a run with --tokens-file"
+    else:
+        own, others, complaint = _ONE_SHOT, _SERVING, "is for serving, and --tokens-file opens no port"
+    for name in others:
+        if getattr(args, name) is not None:
+            parser.error(f"--{name.replace('_', '-')} {complaint}")
+    for name, default in own.items():
+        if getattr(args, name) is None:
+            setattr(args, name, default)
+
+
+def parse_tools(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="strata", description="Tools for Strata. To serve a model, run strata-serve.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_flags in [
+        ("bench", "measure prompt and decode speed", _add_bench_flags),
+        ("convert", "write a safetensors checkpoint as GGUF", _add_convert_flags),
+    ]:
+        add_flags(commands.add_parser(name, help=summary, description=f"{summary.capitalize()}."))
+    return parser.parse_args(argv)
+
+
+def _add_bench_flags(parser: _Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    for flag, least, default, meaning in [
+        ("--prompt", 0, 512, "tokens in the prompt test; 0 skips it"),
+        ("--generate", 0, 128, "tokens in the decode test; 0 skips it"),
+        ("--depth", 0, 0, "tokens in the context before the decode test"),
+        ("--repeats", 1, 5, "timed runs of each test"),
+        ("--seed", 0, 0, "chooses the random token ids"),
+    ]:
+        text = f"{meaning} (default: {default})"
+        parser.add_argument(flag, type=_integer(least), default=default, metavar="N", help=text)
+    parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+    _add_engine_flags(parser, default_context="what the tests need")
+
+
+def _add_convert_flags(parser: _Parser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help="a folder of safetensors files, or hf:OWNER/REPO")
+    add("output", nargs="?", default=".", metavar="OUTPUT", help="file or folder (default: ./NAME-TYPE.gguf)")
+    add("--quant", metavar="TYPE", help="F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1 or Q4_0 (default: Q8_0)")
+
+
+def _add_engine_flags(parser: _Parser, default_context: str) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--device", help="auto, cpu, gpu[:N], cuda, sim:a770 or sim:b70 (default: auto)")
+    add("--threads", type=_integer(1), metavar="N", help="CPU threads (default: one per physical core)")
+    add("--max-context", type=_integer(1), metavar="N", help=f"in tokens (default: {default_context})")
+    add("--prefill", type=_count_or_auto, metavar="N|auto", help="tokens per prompt chunk (default: auto)")
+    add("--expert-cache", type=_count_or_auto, metavar="N|auto", help="experts on the device (default: auto)")
+    add(
+        "--window-timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="replace a worker that makes no progress for this long (default: 60)",
+    )
+
+
+def engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keywords for `Engine.open`. Those not given keep the library's defaults."""
+    return {name: value for name in _ENGINE_OPTIONS if (value := getattr(args, name)) is not None}
+
+
+def _integer(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"expected a whole number {bounds}, not {text!r}")
+        return int(text)
+
+    return integer
+
+
+def _count_or_auto(text: str) -> int | str:
+    if text == "auto":
+        return text
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected auto or a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, not {text!r}")

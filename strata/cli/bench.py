@@ -1,0 +1,107 @@
+"""`strata bench`: llama-bench's two tests, through the library."""
+
+import argparse
+import json
+import random
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import strata
+from strata.cli.arguments import engine_options
+from strata.cli.console import open_engine, show_log
+from strata.cli.signals import run_until_signal
+
+# llama-bench feeds a random id at every step. A model left to itself soon repeats a few tokens, whose
+# experts stay in the caches. At this temperature every token is about as likely as any other.
+_AT_RANDOM = strata.Sampling(
+    temperature=100, top_k=0, top_p=1, min_p=0, repetition_penalty=1, ignore_eos=True
+)
+
+
+@dataclass(frozen=True)
+class _Test:
+    """One request. Its prompt is timed unless `generate` is positive; then that many decode steps are."""
+
+    name: str
+    prompt: int
+    generate: int
+
+    @property
+    def context(self) -> int:
+        return self.prompt + 1 + self.generate  # reading the prompt yields a token too
+
+
+def run(args: argparse.Namespace) -> None:
+    show_log()
+    tests = _tests(args)
+    options = engine_options(args)
+    needed = max(test.context for test in tests)
+    if options.setdefault("max_context", needed) < needed:
+        raise strata.OptionError(f"these tests need a context of {needed} tokens; raise --max-context")
+    report = run_until_signal(partial(_measure_all, args, options, tests))
+    print(json.dumps(report, indent=2) if args.json else _table(report))
+
+
+def _tests(args: argparse.Namespace) -> list[_Test]:
+    tests = []
+    if args.prompt:
+        tests.append(_Test(f"pp{args.prompt}", args.prompt, 0))
+    if args.generate:
+        name = f"tg{args.generate} @ d{args.depth}" if args.depth else f"tg{args.generate}"
+        tests.append(_Test(name, max(args.depth, 1), args.generate))
+    elif args.depth:
+        raise strata.OptionError("--depth applies to the decode test, which --generate 0 skips")
+    if not tests:
+        raise strata.OptionError("--prompt and --generate are both 0; give one of them a length")
+    return tests
+
+
+async def _measure_all(
+    args: argparse.Namespace, options: dict[str, Any], tests: list[_Test]
+) -> dict[str, Any]:
+    async with open_engine(args.model, options) as engine:
+        info = engine.info
+        return {
+            "model": info.name,
+            "path": str(info.path),
+            "device": info.device,
+            "max_context": info.max_context,
+            "prefill": info.prefill,
+            "experts": info.experts,
+            "expert_slots": info.expert_slots,
+            "seed": args.seed,
+            "tests": [await _measure(engine, test, args.repeats, random.Random(args.seed)) for test in tests],
+        }
+
+
+async def _measure(engine: strata.Engine, test: _Test, repeats: int, rng: random.Random) -> dict[str, Any]:
+    await _request(engine, test, rng)  # the warm-up
+    runs = [await _request(engine, test, rng) for _ in range(repeats)]
+    tokens = test.generate or test.prompt
+    rates = [tokens / (done.decode_seconds if test.generate else done.prompt_seconds) for done in runs]
+    return {
+        "test": test.name,
+        "tokens": tokens,
+        "tokens_per_second": statistics.mean(rates),
+        "deviation": statistics.stdev(rates) if repeats > 1 else None,
+        "samples": rates,
+        "expert_loads": sum(done.expert_loads for done in runs),
+    }
+
+
+async def _request(engine: strata.Engine, test: _Test, rng: random.Random) -> strata.Done:
+    prompt = rng.choices(range(engine.info.vocab_size), k=test.prompt)
+    sampling = _AT_RANDOM | {"max_tokens": test.generate + 1, "seed": rng.getrandbits(63)}
+    *_, done = [event async for event in engine.generate(prompt, **sampling)]
+    assert isinstance(done, strata.Done)
+    return done
+
+
+def _table(report: dict[str, Any]) -> str:
+    lines = ["{model} on {device}".format(**report), f"{'test':<20}{'tokens/s':>10}"]
+    for test in report["tests"]:
+        deviation = "" if test["deviation"] is None else f" +- {test['deviation']:.2f}"
+        lines.append(f"{test['test']:<20}{test['tokens_per_second']:>10.2f}{deviation}")
+    return "\n".join(lines)

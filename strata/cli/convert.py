@@ -1,0 +1,32 @@
+"""`strata convert`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from strata import OptionError
+from strata.cli.console import show_log, showing_progress
+from strata.weights.convert import DEFAULT_QUANT, check_quant, convert
+from strata.weights.hub import fetch_checkpoint
+
+
+def run(args: argparse.Namespace) -> None:
+    show_log()
+    # Both are checked first, so that a slip does not cost a download.
+    quant = check_quant(DEFAULT_QUANT if args.quant is None else args.quant)
+    repository = args.source.removeprefix("hf:") if args.source.startswith("hf:") else None
+    name = Path(repository).name if repository else Path(args.source).resolve().name
+    target = _target(args.output, f"{name}-{quant}.gguf")
+
+    with showing_progress() as report:
+        source = fetch_checkpoint(args.source, progress=report)
+        convert(source, target, quant, progress=report, name=repository)
+    print(target)
+
+
+def _target(output: str, default_name: str) -> Path:
+    is_folder = output.endswith("/") or os.path.isdir(output)  # noqa: PTH112 (Path's own can raise)
+    target = Path(output, default_name) if is_folder else Path(output)
+    if not os.access(target.parent, os.W_OK):
+        raise OptionError(f"cannot write {target}: the folder {target.parent} is missing or read-only")
+    return target

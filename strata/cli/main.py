@@ -1,0 +1,51 @@
+"""The entry points. A command is imported only once its arguments have been parsed."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+import strata
+from strata.cli.arguments import parse_serve, parse_tools
+from strata.cli.signals import Interrupted, raising_on_signals
+
+
+def serve_main(argv: Sequence[str] | None = None) -> int:
+    def command() -> None:
+        args = parse_serve(argv)
+        if args.tokens_file is None:
+            from strata.cli.serve import run
+        else:
+            from strata.cli.one_shot import run
+        run(args)
+
+    return _exit_status("strata-serve", command)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    def command() -> None:
+        args = parse_tools(argv)
+        if args.command == "bench":
+            from strata.cli.bench import run
+        else:
+            from strata.cli.convert import run
+        run(args)
+
+    return _exit_status("strata", command)
+
+
+def _exit_status(program: str, command: Callable[[], None]) -> int:
+    try:
+        with raising_on_signals():
+            command()
+            sys.stdout.flush()
+    except strata.StrataError as error:
+        print(f"{program}: error:", *str(error).splitlines(), file=sys.stderr)
+        return 2 if isinstance(error, strata.OptionError | strata.RequestError) else 1
+    except Interrupted as interruption:
+        return 128 + interruption.signal_number
+    except BrokenPipeError:
+        # Python flushes stdout again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return 0

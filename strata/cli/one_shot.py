@@ -1,0 +1,120 @@
+"""`strata-serve --tokens-file`: continue token ids once."""
+
+import argparse
+import json
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import strata
+from strata.cli.arguments import engine_options
+from strata.cli.console import open_engine, show_log
+from strata.cli.signals import run_until_signal
+from strata.cli.tokens_file import TokensFile
+
+
+def run(args: argparse.Namespace) -> None:
+    show_log()
+    prompt = TokensFile.read(args.tokens_file)
+    if args.stats_json is not None:
+        _check_writable(args.stats_json, args.tokens_file)
+    if args.max_context is not None:
+        _check_fit(prompt, args.max_new, args.max_context)
+    if not args.model.startswith("hf:"):
+        prompt.check_range(_vocab_size(args.model))
+
+    output, stats = run_until_signal(partial(_generate, args, prompt))
+
+    print("output  :", *output)
+    if args.stats:
+        print(_for_people(stats))
+    if args.stats_json is not None:
+        try:
+            args.stats_json.write_text(json.dumps(stats, indent=2) + "\n")
+        except OSError as error:
+            raise strata.StrataError(f"cannot write {args.stats_json}: {error.strerror}") from None
+
+
+def _check_writable(path: Path, tokens_file: Path) -> None:
+    """Leaves an existing file as it is, in case the run fails."""
+    try:
+        existed = path.exists()
+        # `--stats-json model.gguf` is an easy slip for someone who takes the flag for a switch.
+        if existed and (path.suffix.lower() == ".gguf" or path.samefile(tokens_file)):
+            raise strata.OptionError(f"--stats-json would overwrite {path}; give it a file of its own")
+        path.open("a").close()
+        if not existed:
+            path.resolve().unlink()
+    except OSError as error:
+        raise strata.OptionError(f"--stats-json cannot write {path}: {error.strerror}") from None
+
+
+def _check_fit(prompt: TokensFile, max_new: int, max_context: int) -> None:
+    if (needed := len(prompt.ids) + max_new) > max_context:
+        raise strata.ContextLengthError(
+            f"the {len(prompt.ids)} ids in {prompt.name} and {max_new} new ones exceed the context of "
+            f"{max_context} tokens; lower --max-new or give --max-context {needed}"
+        )
+
+
+def _vocab_size(path: str) -> int:
+    """From the file's header, since the engine can tell only after loading the weights."""
+    from strata.models.registry import describe
+    from strata.weights.hub import resolve
+    from strata.weights.model_file import open_model
+
+    return describe(open_model(resolve(path))).vocab_size
+
+
+async def _generate(args: argparse.Namespace, prompt: TokensFile) -> tuple[list[int], dict[str, Any]]:
+    began = time.perf_counter()
+    async with open_engine(args.model, engine_options(args)) as engine:
+        load_seconds = time.perf_counter() - began
+        prompt.check_range(engine.info.vocab_size)
+        _check_fit(prompt, args.max_new, engine.info.max_context)
+        generation = engine.generate(
+            prompt.ids,
+            max_tokens=args.max_new,
+            ignore_eos=True,
+            temperature=0,
+            repetition_penalty=1,  # whatever the model's file recommends
+        )
+        events = [event async for event in generation]
+        assert isinstance(events[-1], strata.Done)
+        output = [event.id for event in events if isinstance(event, strata.Token)]
+        return output, _stats(engine.info, events[-1], load_seconds)
+
+
+def _stats(info: strata.ModelInfo, done: strata.Done, load_seconds: float) -> dict[str, Any]:
+    decoded = done.completion_tokens - 1  # reading the prompt yields the first
+    return {
+        "model": info.name,
+        "device": info.device,
+        "max_context": info.max_context,
+        "prefill": info.prefill,
+        "load_seconds": load_seconds,
+        "prompt_tokens": done.prompt_tokens,
+        "prompt_seconds": done.prompt_seconds,
+        "prompt_tokens_per_second": done.prompt_tokens / done.prompt_seconds,
+        "output_tokens": done.completion_tokens,
+        "decode_tokens": decoded,
+        "decode_seconds": done.decode_seconds,
+        "decode_tokens_per_second": decoded / done.decode_seconds if decoded else None,
+        "experts": info.experts,
+        "expert_slots": info.expert_slots,
+        "expert_loads": done.expert_loads,
+    }
+
+
+def _for_people(stats: dict[str, Any]) -> str:
+    lines = [f"device  : {stats['device']}", f"load    : {stats['load_seconds']:.2f} s"]
+    # Scripts written for upstream take a line labelled `prompt` for ids.
+    for label, phase in [("prefill", "prompt"), ("decode", "decode")]:
+        if rate := stats[f"{phase}_tokens_per_second"]:
+            tokens, seconds = stats[f"{phase}_tokens"], stats[f"{phase}_seconds"]
+            lines.append(f"{label:8}: {tokens} tokens in {seconds:.3f} s, {rate:.1f} tokens/s")
+    lines.append(
+        "experts : {expert_slots} slots for {experts}, {expert_loads} read from disk".format(**stats)
+    )
+    return "\n".join(lines)

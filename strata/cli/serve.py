@@ -1,0 +1,47 @@
+"""`strata-serve`: open the port, load the model, and answer until told to stop."""
+
+import argparse
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+import strata
+from strata.cli.arguments import engine_options
+from strata.cli.console import open_engine, say, show_log
+from strata.cli.signals import Interrupted, run_until_signal
+from strata.server.listen import listening
+from strata.server.service import Service
+
+
+def run(args: argparse.Namespace) -> None:
+    show_log()
+    with suppress(Interrupted):  # a signal is how a server is meant to end
+        run_until_signal(partial(_serve, args))
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    asyncio.get_running_loop().set_exception_handler(_unless_cancelled)
+    service = Service()
+    async with listening(service, args.host, args.port) as url:
+
+        def advance(progress: strata.LoadProgress) -> None:
+            if not progress.total:
+                return
+            # Said no earlier, so that a model that cannot be loaded gets its one line and nothing else.
+            if service.progress is None:
+                say(f"listening on {url} while the model loads")
+            service.progress = progress
+
+        async with open_engine(args.model, engine_options(args), advance) as engine:
+            service.engine = engine
+            say(f"ready: serving {engine.info.name} at {url}/v1")
+            await anyio.sleep_forever()
+
+
+def _unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """asyncio would log a traceback for each connection that is cut off at shutdown."""
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)

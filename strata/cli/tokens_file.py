@@ -1,0 +1,63 @@
+"""The prompt of a one-shot run: decimal token ids, separated by commas or white space."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from strata import RequestError
+
+MAX_BYTES = 32 * 2**20  # four million ids or more
+_MAX_ID = 2**31 - 1
+_WORD = re.compile(r"[^\s,]+")
+_ID = re.compile(r"[0-9]{1,10}")
+
+
+@dataclass(frozen=True)
+class TokensFile:
+    """The ids, with the text that they came from so that a complaint can say where one stands."""
+
+    name: str
+    text: str
+    ids: list[int]
+
+    @classmethod
+    def read(cls, path: Path) -> "TokensFile":
+        try:
+            with path.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise RequestError(f"cannot read the tokens file {path}: {error.strerror}") from None
+        if len(data) > MAX_BYTES:
+            raise RequestError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a tokens file")
+        return cls.parse(str(path), data.decode(json.detect_encoding(data), errors="replace"))
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> "TokensFile":
+        ids = []
+        for word in _WORD.finditer(text):
+            if not _ID.fullmatch(word[0]) or int(word[0]) > _MAX_ID:
+                raise RequestError(
+                    f"{_place(name, word)}: {word[0][:24]!r} is not a token id; "
+                    f"write whole numbers from 0 to {_MAX_ID}, separated by commas or spaces"
+                )
+            ids.append(int(word[0]))
+        if not ids:
+            raise RequestError(f"{name} holds no token ids; write at least one")
+        return cls(name, text, ids)
+
+    def check_range(self, vocabulary: int) -> None:
+        """Refuses the first id that a model with `vocabulary` tokens does not have."""
+        for index, token in enumerate(self.ids):
+            if token >= vocabulary:
+                word = next(islice(_WORD.finditer(self.text), index, None))
+                raise RequestError(
+                    f"{_place(self.name, word)}: token id {token} is out of range; "
+                    f"this model's ids run from 0 to {vocabulary - 1}"
+                )
+
+
+def _place(name: str, word: re.Match[str]) -> str:
+    lines = word.string[: word.start() + 1].splitlines()
+    return f"{name}, line {len(lines)}, column {len(lines[-1])}"

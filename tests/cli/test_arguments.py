@@ -1,0 +1,87 @@
+import inspect
+import re
+import sys
+
+import pytest
+
+import strata
+from strata.cli.arguments import DEFAULT_MODEL, engine_options, parse_serve
+from strata.cli.main import main, serve_main
+from strata.weights.convert import QUANTS
+from tests.support import commands
+
+
+def test_the_defaults_serve_granite_on_loopback():
+    args = parse_serve([])
+    assert (args.model, args.host, args.port) == (DEFAULT_MODEL, "127.0.0.1", 8080)
+    assert engine_options(args) == {}
+
+
+def test_the_model_may_stand_anywhere_or_follow_native():
+    for line in "m.gguf --port 0", "--port 0 m.gguf", "--port 0 --native m.gguf":
+        assert parse_serve(line.split()).model == "m.gguf"
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("a.gguf --native b.gguf", "not both"),
+        ("--max-con 5", "unrecognized arguments: --max-con"),
+        ("--port 65536", "--port: expected a whole number from 0 to 65535"),
+        ("--port", "--port: expected one argument"),
+        ("--threads 0", "--threads"),
+        ("--max-context 32k", "--max-context"),
+        ("--prefill 0", "--prefill: expected auto or"),
+        ("--expert-cache all", "--expert-cache"),
+        ("--window-timeout nan", "--window-timeout"),
+        ("--window-timeout soon", "--window-timeout"),
+        ("--tokens-file f --max-new 0", "--max-new"),
+        ("--greedy", "--greedy applies only to a run with --tokens-file"),
+        ("--max-new 16", "--max-new applies only"),
+        ("--stats", "--stats applies only"),
+        ("--stats-json f", "--stats-json applies only"),
+        ("--tokens-file f --port 0", "--port is for serving"),
+        ("--tokens-file f --host 127.0.0.1", "--host is for serving"),
+    ],
+)
+def test_misuse_of_strata_serve(line, complaint):
+    with pytest.raises(strata.OptionError, match=complaint):
+        parse_serve(line.split())
+
+
+@pytest.mark.parametrize(
+    ("line", "complaint"),
+    [
+        ("", "required: COMMAND"),
+        ("serve", "invalid choice"),
+        ("bench", "required: MODEL"),
+        ("bench m --rep 2", "unrecognized arguments: --rep"),
+        ("bench m --repeats 0", "--repeats"),
+        ("bench m --prompt 0 --generate 0", "both 0"),
+        ("bench m --generate 0 --depth 8", "--depth applies"),
+        ("bench m --max-context 512", "need a context of 513"),
+        ("convert m --device cpu", "unrecognized arguments"),
+    ],
+)
+def test_misuse_of_strata(refused, line, complaint):
+    assert complaint in refused(main, *line.split())
+
+
+def test_help_agrees_with_the_library(capsys):
+    def help_text(entry, *arguments):
+        with pytest.raises(SystemExit, match="0"):
+            entry([*arguments, "--help"])
+        return " ".join(capsys.readouterr().out.split())
+
+    timeout = inspect.signature(strata.Engine.open).parameters["window_timeout"].default
+    assert f"this long (default: {timeout:g})" in help_text(serve_main)
+    assert set(re.findall(r"B?F\d\d|Q\d_\d", help_text(main, "convert"))) == set(QUANTS)
+
+
+@pytest.mark.parametrize("command", [commands.STRATA, commands.STRATA_SERVE])
+def test_help_imports_nothing_slow(command):
+    result = commands.run([sys.executable, "-X", "importtime", *command], "--help")
+    assert (result.returncode, result.stdout[:13]) == (0, "usage: strata")
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"numpy", "rich", "starlette", "hypercorn", "tokenizers", "huggingface_hub"}

@@ -1,0 +1,38 @@
+import json
+import re
+import statistics
+
+from strata.cli.main import main
+
+
+def prompts(workers):
+    return [window.spans[0].tokens for window in workers.windows() if window.prompt]
+
+
+def test_each_test_is_warmed_up_then_repeated_on_fresh_ids(call, workers, tiny_gguf):
+    status, out, _ = call(main, "bench", tiny_gguf, "--prompt", 12, "--generate", 4, "--repeats", 3, "--json")
+    report = json.loads(out)
+    assert (status, report["device"], report["max_context"]) == (0, "scripted", 13)
+    assert [(test["test"], test["tokens"]) for test in report["tests"]] == [("pp12", 12), ("tg4", 4)]
+    for test in report["tests"]:
+        assert len(test["samples"]) == 3
+        assert test["tokens_per_second"] == statistics.mean(test["samples"])
+        assert test["deviation"] == statistics.stdev(test["samples"])
+    assert [len(prompt) for prompt in prompts(workers)] == [12] * 4 + [1] * 4
+    assert len({tuple(prompt) for prompt in prompts(workers)[:4]}) == 4
+    assert sum(not window.prompt for window in workers.windows()) == 4 * 4
+
+
+def test_depth_fills_the_context_before_decoding(call, workers, tiny_gguf):
+    _, out, _ = call(main, "bench", tiny_gguf, "--prompt", 0, "--generate", 2, "--depth", 9, "--repeats", 1)
+    assert re.fullmatch(r"tg2 @ d9 +\d+\.\d\d", out.splitlines()[-1])
+    assert [window.spans[0].start for window in workers.windows()] == [0, 9, 10] * 2
+
+
+def test_the_seed_decides_the_ids_and_the_sampling(call, workers, tiny_gguf):
+    for seed in 1, 1, 2:
+        call(main, "bench", tiny_gguf, "--prompt", 8, "--generate", 0, "--repeats", 1, "--seed", seed)
+    first, again, other = workers.windows()[::2]
+    assert first == again
+    assert first.spans != other.spans
+    assert first.picks != other.picks

@@ -1,0 +1,56 @@
+"""The installed commands on the real worker."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support import commands
+
+REFERENCE = Path(__file__).parents[3] / "shared" / "references" / "qwen3moe"
+
+
+@pytest.mark.skipif(not REFERENCE.exists(), reason="needs ../shared/references")
+def test_a_one_shot_run_gives_the_reference_ids(tmp_path):
+    case = json.loads((REFERENCE / "cases.json").read_text())[1]
+    (tmp_path / "ids").write_text(",".join(map(str, case["prompt"])))
+    flags = ["--device", "cpu", "--tokens-file", tmp_path / "ids", "--greedy", "--max-new", 16]
+    result = commands.run(commands.STRATA_SERVE, "--native", REFERENCE / "model.gguf", *flags)
+    assert result.stdout == f"output  : {' '.join(map(str, case['greedy']))}\n", result.stderr
+
+
+def test_the_server_agrees_with_a_one_shot_run_and_with_itself(tiny_gguf, tokens):
+    once = commands.run(commands.STRATA_SERVE, tiny_gguf, "--device", "cpu", "--tokens-file", tokens)
+    assert once.returncode == 0, once.stderr
+    with (
+        commands.start(commands.STRATA_SERVE, tiny_gguf, "--device", "cpu", "--port", 0) as server,
+        server.client() as client,
+    ):
+        in_ids = {"ignore_eos": True, "return_token_ids": True}
+        (greedy,) = client.completions.create(
+            model="m", prompt=[1, 2, 3], max_tokens=16, temperature=0, logprobs=1, extra_body=in_ids
+        ).choices
+        assert greedy.token_ids == [int(word) for word in once.stdout.removeprefix("output  :").split()]
+        # A greedy token is its own likeliest rival.
+        assert [len(top) for top in greedy.logprobs.top_logprobs] == [1] * 16
+
+        chat = {
+            "model": "m",
+            "messages": [{"role": "user", "content": "Hi"}],
+            "max_tokens": 24,
+            "temperature": 5,
+        }
+        whole = client.chat.completions.create(**chat, seed=1).choices[0].message.content
+        stream = client.chat.completions.create(**chat, seed=1, stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in stream) == whole
+        assert client.chat.completions.create(**chat, seed=2).choices[0].message.content != whole
+        assert server.stop(signal.SIGTERM) == 0
+
+
+def test_bench_runs_both_tests(tiny_gguf):
+    flags = ["--device", "cpu", "--prompt", 20, "--generate", 5, "--depth", 70, "--repeats", 2, "--json"]
+    result = commands.run(commands.STRATA, "bench", tiny_gguf, *flags)
+    assert result.returncode == 0, result.stderr
+    tests = json.loads(result.stdout)["tests"]
+    assert [(test["test"], len(test["samples"])) for test in tests] == [("pp20", 2), ("tg5 @ d70", 2)]

@@ -1,0 +1,118 @@
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from strata.cli.main import serve_main
+from strata.worker.messages import Load
+from tests.support import commands, tiny_model
+from tests.support.scripted_worker import Script
+
+
+def test_it_prints_sixteen_greedy_ids(call, workers, tiny_gguf, tokens):
+    workers.rewrite(Script(tokens=[8, 9]))
+    status, out, err = call(serve_main, "--native", tiny_gguf, "--tokens-file", tokens, "--greedy")
+    assert (status, out) == (0, "output  :" + " 8 9" * 8 + "\n")
+    assert "loading weights" in err
+    assert workers.windows()[0].spans[0].tokens == [1, 2, 3]
+    assert {pick.sampler.temperature for window in workers.windows() for pick in window.picks} == {0}
+
+
+def test_it_goes_on_past_end_of_turn(call, workers, tiny_gguf, tokens):
+    end = tiny_model.VOCAB - 1
+    workers.rewrite(Script(tokens=[end, 5]))
+    _, out, _ = call(serve_main, tiny_gguf, "--tokens-file", tokens, "--max-new", 3)
+    assert out == f"output  : {end} 5 {end}\n"
+
+
+def test_it_needs_no_tokenizer(call, workers, tmp_path, tokens):
+    tiny_model.write(tmp_path / "bare.gguf", tokenizer=False)
+    _, out, _ = call(serve_main, tmp_path / "bare.gguf", "--tokens-file", tokens, "--max-new", 2)
+    assert out == "output  : 7 7\n"
+
+
+def test_engine_flags_reach_the_worker(call, workers, tiny_gguf, tokens):
+    flags = "--device cpu --threads 3 --max-context 19 --prefill 8 --expert-cache 5 --window-timeout 77.5"
+    assert call(serve_main, tiny_gguf, "--tokens-file", tokens, *flags.split())[0] == 0
+    assert workers.loads() == [Load(str(tiny_gguf), "cpu", 3, 19, 8, 5, 77.5)]
+
+
+def test_stats(call, workers, tiny_gguf, tokens, tmp_path):
+    path = tmp_path / "stats.json"
+    path.write_text("an earlier run's, and longer" * 100)
+    _, out, _ = call(
+        serve_main, tiny_gguf, "--tokens-file", tokens, "--max-new", 5, "--stats", "--stats-json", path
+    )
+    stats = json.loads(path.read_text())
+    assert (stats["prompt_tokens"], stats["output_tokens"], stats["decode_tokens"]) == (3, 5, 4)
+    assert (stats["device"], stats["expert_loads"]) == ("scripted", 5)
+    assert stats["prompt_tokens_per_second"] == 3 / stats["prompt_seconds"]
+    assert stats["decode_tokens_per_second"] == 4 / stats["decode_seconds"]
+    assert out.startswith("output  : 7 7 7 7 7\n")
+    assert (
+        f"4 tokens in {stats['decode_seconds']:.3f} s, {stats['decode_tokens_per_second']:.1f} tokens/s"
+        in out
+    )
+
+
+def test_one_token_has_no_decode_rate(call, workers, tiny_gguf, tokens, tmp_path):
+    path = tmp_path / "stats.json"
+    _, out, _ = call(
+        serve_main, tiny_gguf, "--tokens-file", tokens, "--max-new", 1, "--stats", "--stats-json", path
+    )
+    assert json.loads(path.read_text())["decode_tokens_per_second"] is None
+    assert "decode" not in out
+
+
+def test_mistakes_are_caught_before_a_worker_starts(refused, workers, tiny_gguf, tokens, tmp_path):
+    def complaint(*flags):
+        return refused(serve_main, tiny_gguf, "--tokens-file", tokens, *flags)
+
+    assert "give --max-context 19" in complaint("--max-context", 18)
+    assert "No such file" in complaint("--stats-json", tmp_path / "gone" / "stats.json")
+    assert "Is a directory" in complaint("--stats-json", tmp_path)
+    assert "would overwrite" in complaint("--stats-json", tiny_gguf)
+    assert "would overwrite" in complaint("--stats-json", tokens)
+    assert "tpu" in complaint("--device", "tpu")
+    tokens.write_text(f"1\n2 {tiny_model.VOCAB}")
+    assert f"{tokens}, line 2, column 3: token id {tiny_model.VOCAB} is out of range" in complaint()
+    assert workers.pids() == []
+
+
+def test_the_run_must_fit_the_default_context_too(call, workers, tiny_gguf, tokens):
+    status, out, err = call(serve_main, tiny_gguf, "--tokens-file", tokens, "--max-new", 40_000)
+    assert (status, out, workers.windows()) == (2, "", [])
+    assert err.endswith("give --max-context 40003\n")
+
+
+def test_a_failed_run_leaves_stats_files_as_they_were(call, workers, tiny_gguf, tokens, tmp_path):
+    workers.rewrite(Script(fault="WindowTimeoutError"))
+    (tmp_path / "old.json").write_text("{}")
+    for name in "old.json", "new.json":
+        status, out, err = call(
+            serve_main, tiny_gguf, "--tokens-file", tokens, "--stats-json", tmp_path / name
+        )
+        assert (status, out) == (1, "")
+        assert err.endswith("strata-serve: error: scripted failure\n")
+    assert (tmp_path / "old.json").read_text() == "{}"
+    assert not (tmp_path / "new.json").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_stalled_run(workers, tiny_gguf, tokens, number):
+    workers.rewrite(Script(fault="stall"))
+    with commands.start(commands.scripted(workers), tiny_gguf, "--tokens-file", tokens) as running:
+        commands.wait_until(workers.windows)
+        assert running.stop(number) == 128 + number
+        assert "Traceback" not in running.output
+    assert not Path(f"/proc/{workers.pids()[0]}").exists()
+
+
+def test_a_closed_stdout_is_no_error_worth_printing(workers, tiny_gguf, tokens):
+    line = [*commands.scripted(workers), tiny_gguf, "--tokens-file", tokens]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        process.stdout.close()
+        assert "Error" not in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGPIPE

@@ -1,0 +1,71 @@
+import signal
+import socket
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+from strata.cli.main import serve_main
+from tests.support import commands
+from tests.support.scripted_worker import Script
+
+
+def test_health_answers_while_the_model_loads(workers, tiny_gguf):
+    workers.rewrite(Script(fault="hold", at="load"))
+    with commands.start(commands.scripted(workers), tiny_gguf, "--port", 0) as server:
+        url = server.wait_for(r"listening on (http://127\.0\.0\.1:\d+) ")[1]
+        loading = httpx.get(f"{url}/health", trust_env=False)
+        assert (loading.status_code, loading.json()["reason"]) == (503, "kernels 100%")
+        workers.release()
+        server.wait_for("ready: ")
+        assert httpx.get(f"{url}/health", trust_env=False).status_code == 200
+
+
+def test_a_port_in_use_is_found_before_the_model_is_looked_at(refused):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: the port is in use" in refused(serve_main, "missing.gguf", "--port", port)
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated", "text"])
+def test_a_bad_model_gets_one_line_that_names_it(tiny_gguf, tmp_path, damage):
+    path = tmp_path / f"{damage}.gguf"
+    if damage != "missing":
+        path.write_bytes(
+            tiny_gguf.read_bytes()[:-100] if damage == "truncated" else b"<html>Not found</html>"
+        )
+    result = commands.run(commands.STRATA_SERVE, path, "--port", 0)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert line.startswith("strata-serve: error: ")
+    assert str(path) in line
+
+
+def test_a_signal_while_loading_leaves_nothing_behind(workers, tiny_gguf):
+    workers.rewrite(Script(fault="stall", at="load"))
+    with commands.start(commands.scripted(workers), tiny_gguf, "--port", 0) as server:
+        server.wait_for("building kernels")
+        assert server.stop(signal.SIGINT) == 0
+        assert "Traceback" not in server.output
+    assert not Path(f"/proc/{workers.pids()[0]}").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_open_requests_and_frees_the_port(workers, tiny_gguf, number):
+    workers.rewrite(Script(fault="stall", at=1))
+    with (
+        commands.start(commands.scripted(workers), tiny_gguf, "--port", 0) as server,
+        server.client() as client,
+    ):
+        address = ("127.0.0.1", client.base_url.port)
+        with socket.create_connection(address) as unfinished, socket.create_connection(address):
+            unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            stream = client.completions.create(model="m", prompt=[1], stream=True)
+            next(stream)
+            assert server.stop(number) == 0
+        with pytest.raises(openai.APIError, match="closed"):
+            next(stream)
+        assert server.output.splitlines()[-1].startswith("ready: ")
+    assert not Path(f"/proc/{workers.pids()[0]}").exists()
+    socket.create_server(address).close()
