@@ -72,6 +72,12 @@ def memory_bytes() -> int:
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
+def available_bytes() -> int:
+    """The memory that can be had without swapping, within the cgroup's limit."""
+    fields = dict(line.split(":") for line in _read(Path("/proc/meminfo")).splitlines())
+    return min(memory_bytes(), 1024 * int(fields["MemAvailable"].split()[0]))
+
+
 def _cgroup_values(name: str) -> Iterator[str]:
     """A version 2 setting of our cgroup and of each one above it."""
     for line in _read(_OWN_CGROUP).splitlines():

@@ -11,6 +11,7 @@ from strata.weights.model_file import ModelFile, Tensor
 from strata.weights.small import read_floats
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
+_MAX_COLUMNS = 65_536  # a tile has to fit in one of the uploader's lanes
 
 
 class Source:
@@ -55,6 +56,8 @@ class Source:
         return self._find(name).shape[-1]
 
     def slab(self, name: str, *shape: int) -> Slab:
+        if shape[0] > _MAX_COLUMNS:
+            raise self.refuse(f"{name} has rows of {shape[0]} weights, and Strata takes {_MAX_COLUMNS}")
         return Slab.of(self._claim(name, shape, WEIGHT_TYPES))
 
     def slabs(self, merged: str, parts: dict[str, int], columns: int, *experts: int) -> list[Slab]:

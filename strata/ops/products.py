@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
-from strata.ops.catalogue import LONE_FIELD_LAST
-from strata.ops.program import Region
+from strata.ops.catalogue import LONE_FIELD_LAST, Target
+from strata.ops.program import KernelId, Region
 from strata.ops.records import JOB_ROWS, TILE, divide_up
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Matrix, Slab, Stack
@@ -40,6 +40,10 @@ def embed(step: Step, rows: Region, table: Matrix, output: Rows, gain: float = 1
     step.launch(
         kernel, [step.rows], [output.floats], [table.storage.at(), rows, step.live], slab.blocks, gain
     )
+
+
+def pack_kernel(target: Target) -> KernelId:
+    return target.kernel("pack", "pack")
 
 
 def pack_numbers(slab: Slab) -> tuple[int, ...]:

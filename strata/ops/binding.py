@@ -1,0 +1,96 @@
+"""Joins programs to a device: buffers for their storages, and command lists with derived barriers."""
+
+from collections.abc import Iterable, Sequence
+
+from strata.ops.kernels import Kernels
+from strata.ops.layout import Layout
+from strata.ops.program import Command, Copy, Kind, Mark, Region, transfers
+from strata.ze.commands import CommandList
+from strata.ze.device import Device
+from strata.ze.events import Event
+from strata.ze.memory import Buffer, HostBuffer
+from strata.ze.module import Kernel
+
+
+class Recorder:
+    """Appends commands to a list, with a barrier wherever one depends on an earlier one."""
+
+    def __init__(self, commands: CommandList) -> None:
+        self._commands = commands
+        self.barrier()  # lists on one queue may overlap
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, int, int],
+        team: int,
+        writes: Sequence[Buffer | None],
+        reads: Sequence[Buffer | None],
+        numbers: Sequence[int | float],
+    ) -> None:
+        self._order(writes, reads)
+        self._commands.launch(kernel, grid, team, [*writes, *reads, *numbers])
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        self._order([target], [source])
+        self._commands.copy(target, source)
+
+    def barrier(self, signal: Event | None = None) -> None:
+        self._commands.barrier(signal)
+        # The allocations in use since the last barrier.
+        self._written: set[Buffer] = set()
+        self._touched: set[Buffer] = set()
+
+    def _order(self, writes: Iterable[Buffer | None], reads: Iterable[Buffer | None]) -> None:
+        written, read = ({buffer.base for buffer in buffers if buffer} for buffers in (writes, reads))
+        if written & self._touched or read & self._written:
+            self.barrier()
+        self._written |= written
+        self._touched |= written | read
+
+
+class Binding:
+    """Allocates a layout. The memory lasts as long as the device."""
+
+    def __init__(self, device: Device, kernels: Kernels, layout: Layout) -> None:
+        self._device = device
+        self._kernels = kernels
+        self._places = layout.places
+        self._buffers = {
+            part: (device.alloc_host if part.kind is Kind.HOST else device.alloc)(part.nbytes, part.name)
+            for part in layout.allocations
+        }
+
+    def buffer(self, region: Region) -> Buffer:
+        allocation, offset = self._places[region.storage]
+        return self._buffers[allocation].slice(offset + region.offset, region.nbytes)
+
+    def view(self, region: Region) -> memoryview:
+        """The bytes of a region of host memory."""
+        buffer = self.buffer(region)
+        assert isinstance(buffer, HostBuffer)
+        return buffer.view
+
+    def contents(self) -> list[tuple[bytes, Buffer]]:
+        """What has to be uploaded before any program runs, weights aside."""
+        return [(storage.contents, self.buffer(storage.at())) for storage in self._places if storage.contents]
+
+    def record(self, name: str, program: Iterable[Command], events: Sequence[Event] = ()) -> CommandList:
+        """A closed list for the compute queue. A layer's mark signals its entry in `events`."""
+        commands = self._device.compute.new_list(name)
+        recorder = Recorder(commands)
+        for command in program:
+            if isinstance(command, Mark):
+                recorder.barrier(events[command.layer])
+            for transfer in transfers([command]):
+                if isinstance(transfer, Copy):
+                    recorder.copy(self.buffer(transfer.target), self.buffer(transfer.source))
+                    continue
+                writes, reads = (
+                    [region and self.buffer(region) for region in regions]
+                    for regions in (transfer.writes, transfer.reads)
+                )
+                kernel = self._kernels[transfer.kernel]
+                recorder.launch(kernel, transfer.grid, transfer.team, writes, reads, transfer.numbers)
+        commands.close()
+        return commands

@@ -1,0 +1,75 @@
+"""Decides which allocation each storage lies in. No I/O, so memory is known before any is taken."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from strata.ops.program import Command, Kind, Storage, storages
+from strata.ops.records import round_up
+
+_ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class Allocation:
+    name: str
+    kind: Kind
+    nbytes: int = 0
+
+
+class Layout:
+    """Constants lie end to end in arenas. What is written has an allocation to itself while it lives,
+    so that the barriers between commands can be derived from their allocations alone.
+    """
+
+    def __init__(self, programs: Iterable[Sequence[Command]], others: Iterable[Storage], arena_bytes: int) -> None:
+        """`programs` run one at a time and so share their scratch. It packs best with the largest first."""
+        self.allocations: list[Allocation] = []
+        self.places: dict[Storage, tuple[Allocation, int]] = {}  # with the offset
+        self._arena: Allocation | None = None
+        self._arena_bytes = arena_bytes
+        for program in programs:
+            self._place_program(program)
+        for storage in others:
+            self._place_lasting(storage)
+
+    def nbytes(self, *kinds: Kind) -> int:
+        return sum(allocation.nbytes for allocation in self.allocations if allocation.kind in kinds)
+
+    def _place_program(self, program: Sequence[Command]) -> None:
+        # An expert pass may run several times, so it counts as one instant.
+        instants = [storages([command]) for command in program]
+        last_use = {storage: time for time, used in enumerate(instants) for storage in used}
+        free = [allocation for allocation in self.allocations if allocation.kind is Kind.SCRATCH]
+        for time, used in enumerate(instants):
+            for storage in sorted(used, key=lambda storage: -storage.nbytes):
+                if storage.kind is not Kind.SCRATCH:
+                    self._place_lasting(storage)
+                elif storage not in self.places:
+                    self._put(storage, self._take(free, storage.nbytes), 0)
+            free += [self.places[s][0] for s in used if s.kind is Kind.SCRATCH and last_use[s] == time]
+
+    def _take(self, free: list[Allocation], nbytes: int) -> Allocation:
+        """The free allocation that has to grow least, and of those the smallest."""
+        if not free:
+            return self._new("scratch", Kind.SCRATCH)
+        best = min(free, key=lambda allocation: (max(nbytes - allocation.nbytes, 0), allocation.nbytes))
+        free.remove(best)
+        return best
+
+    def _place_lasting(self, storage: Storage) -> None:
+        if storage in self.places:
+            return
+        if storage.kind is not Kind.CONSTANT:
+            self._put(storage, self._new(storage.name, storage.kind), 0)
+            return
+        if self._arena is None or self._arena.nbytes + storage.nbytes > self._arena_bytes:
+            self._arena = self._new(f"weights from {storage.name}", Kind.CONSTANT)
+        self._put(storage, self._arena, self._arena.nbytes)
+
+    def _new(self, name: str, kind: Kind) -> Allocation:
+        self.allocations.append(Allocation(name, kind))
+        return self.allocations[-1]
+
+    def _put(self, storage: Storage, allocation: Allocation, offset: int) -> None:
+        self.places[storage] = allocation, offset
+        allocation.nbytes = max(allocation.nbytes, round_up(offset + storage.nbytes, _ALIGNMENT))

@@ -1,0 +1,104 @@
+"""`python -m strata.worker FD`: serves one engine over the socket FD, and ends with it."""
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+import anyio
+
+from strata._errors import DeviceError, StrataError
+from strata.bridge.select import open_device
+from strata.models.registry import describe
+from strata.weights.direct import DirectReader
+from strata.weights.model_file import open_model
+from strata.worker.channel import WorkerChannel
+from strata.worker.messages import Beat, Failed, Load, Note, Window
+from strata.worker.runner import Runner
+
+_log = logging.getLogger("strata.worker")
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, channel: WorkerChannel) -> None:
+        super().__init__()
+        self._channel = channel
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._channel.send(Note(record.levelno, self.format(record)))
+
+
+class _Pulse:
+    """Tells the engine of a window's progress, often enough for its deadline and no more."""
+
+    def __init__(self, channel: WorkerChannel, timeout: float) -> None:
+        self._channel = channel
+        self._interval = min(1.0, timeout / 4)
+        self._due = time.monotonic() + self._interval
+
+    def __call__(self, layer: int) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._interval
+            self._channel.send(Beat(layer))
+
+
+async def _serve(channel: WorkerChannel) -> NoReturn:
+    load = await channel.receive()
+    assert isinstance(load, Load)
+    model = describe(open_model(load.path))
+    device = open_device(load.device, threads=load.threads)
+    with DirectReader(deadline=load.window_timeout) as reader:
+        runner = await Runner.load(model, load, device, reader, channel.send)
+        channel.send(runner.ready)
+        while True:
+            window = await channel.receive()
+            assert isinstance(window, Window)
+            channel.send(await runner.run(window, _Pulse(channel, load.window_timeout)))
+            runner.tidy()
+
+
+def _failure(error: BaseException) -> Failed:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, StrataError):
+        return Failed(type(error).__name__, str(error))
+    _log.debug("%s", "".join(traceback.format_exception(error)))
+    return Failed(DeviceError.__name__, f"the worker failed on an internal error: {error!r}")
+
+
+def _end_with_engine(connection: socket.socket) -> NoReturn:
+    """On a thread, so that it works while the driver holds the main one."""
+    poller = select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    poller.poll()
+    os._exit(0)
+
+
+def main() -> NoReturn:
+    connection = socket.socket(fileno=int(sys.argv[-1]))
+    threading.Thread(target=_end_with_engine, args=[connection], daemon=True).start()
+    channel = WorkerChannel(connection)
+    logging.getLogger("strata").addHandler(_Forwarder(channel))
+    logging.getLogger("strata").setLevel(logging.DEBUG)
+
+    async def serve() -> NoReturn:
+        try:
+            await _serve(channel)
+        except Exception as error:
+            with contextlib.suppress(ConnectionError):
+                channel.send(_failure(error))
+        # Nothing is cleaned up: a driver in trouble may block for ever in any call.
+        os._exit(1)
+
+    anyio.run(serve)
+
+
+if __name__ == "__main__":
+    main()

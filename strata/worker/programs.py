@@ -1,0 +1,101 @@
+"""The few shapes that every window is padded to, as programs. No I/O."""
+
+from dataclasses import dataclass
+
+from strata.models.architecture import Architecture
+from strata.ops.attention import Places
+from strata.ops.catalogue import Target
+from strata.ops.program import Command, Copy, ExpertPass, Kind, Region, Storage
+from strata.ops.records import CHOICE, JOB_ROWS, PAGE, PICK, ROW, divide_up, round_up
+from strata.ops.rowwise import gather
+from strata.ops.sampling import Picks, Sampling
+from strata.ops.step import Rows, Step
+
+_SHORT_PROMPT = 64  # rows; spares a short prompt the empty teams of a long one's grids
+_DECODE_ROWS = (JOB_ROWS, 1)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A body takes its rows through the layers. A head turns some of them into tokens."""
+
+    kind: str  # "prompt", "decode" or "head"
+    rows: int
+
+    def __str__(self) -> str:
+        return f"{self.kind} of {self.rows}"
+
+
+class Mailbox:
+    """Fields that the host writes, and that one copy at the start of a program brings to the device."""
+
+    def __init__(self, name: str, **sizes: int) -> None:
+        self._fields: dict[str, tuple[int, int]] = {}
+        end = 0
+        for field, nbytes in sizes.items():
+            self._fields[field] = end, nbytes
+            end = round_up(end + nbytes, 64)
+        self._host = Storage(f"{name} on the host", end, Kind.HOST)
+        self._device = Storage(name, end, Kind.STATE)
+
+    def host(self, field: str) -> Region:
+        return self._host.at(*self._fields[field])
+
+    def device(self, field: str) -> Region:
+        return self._device.at(*self._fields[field])
+
+    def copy(self, last_field_bytes: int) -> Copy:
+        *_, (start, _) = self._fields.values()
+        return Copy(self._device.at(0, start + last_field_bytes), self._host.at(0, start + last_field_bytes))
+
+
+class Programs:
+    def __init__(self, model: Architecture, target: Target, context: int, sequences: int, prefill: int) -> None:
+        self.table_entries = divide_up(context, PAGE)  # of one sequence
+        self.pages = sequences * self.table_entries
+        self.prefill = prefill
+        self.caches = model.caches(self.pages)
+        self.sampling = Sampling(model.vocab_size, self.pages)
+
+        most = max(prefill, JOB_ROWS)
+        self.window = Mailbox("window", live=4, tables=4 * self.pages, rows=most * ROW.itemsize)
+        self.picks = Mailbox("picks", live=4, rows=4 * JOB_ROWS, records=JOB_ROWS * PICK.itemsize)
+        # Masks are rare and choices small, so kernels reach them where they are.
+        self.masks = Storage("masks", JOB_ROWS * self.sampling.mask_bytes, Kind.HOST)
+        self.choices = Storage("choices", JOB_ROWS * CHOICE.itemsize, Kind.HOST)
+
+        self._model = model
+        self._target = target
+        width = model.residual_width
+        self._residual = Rows(Storage("residual", 4 * most * width, Kind.STATE).at(), width, width)
+        bodies = [Shape("prompt", rows) for rows in (prefill, min(prefill, _SHORT_PROMPT))]
+        bodies += [Shape("decode", rows) for rows in _DECODE_ROWS]
+        self.by_shape = {shape: self._body(shape) for shape in dict.fromkeys(bodies)}
+        self.by_shape |= {Shape("head", rows): self._head(rows) for rows in _DECODE_ROWS}
+
+    def shape_for(self, kind: str, rows: int) -> Shape:
+        fitting = (shape for shape in self.by_shape if shape.kind == kind and shape.rows >= rows)
+        return min(fitting, key=lambda shape: shape.rows)
+
+    def most_chosen_bytes(self) -> int:
+        """The size of the longest list of chosen experts."""
+        commands = (command for program in self.by_shape.values() for command in program)
+        return max((command.ids.nbytes for command in commands if isinstance(command, ExpertPass)), default=0)
+
+    def _body(self, shape: Shape) -> list[Command]:
+        window, model = self.window, self._model
+        step = Step(self._target, shape.rows, window.device("live"), prompt=shape.kind == "prompt")
+        step.commands.append(window.copy(shape.rows * ROW.itemsize))
+        places = Places(window.device("rows"), window.device("tables"))
+        self.sampling.remember(step, places)
+        model.embed(step, places, self._residual)
+        model.run(step, places, self._residual, range(model.layer_count), self.caches)
+        return step.commands
+
+    def _head(self, rows: int) -> list[Command]:
+        step = Step(self._target, rows, self.picks.device("live"))
+        step.commands.append(self.picks.copy(rows * PICK.itemsize))
+        logits = self._model.logits(step, gather(step, self._residual, self.picks.device("rows")))
+        picks = Picks(self.picks.device("records"), self.masks.at(), self.choices.at())
+        self.sampling.choose(step, logits, self._model.logit_gain, picks, self.window.device("tables"))
+        return step.commands

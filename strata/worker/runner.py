@@ -1,0 +1,121 @@
+"""A model on a device: loading it, and answering windows."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from strata.bridge.machine import available_bytes
+from strata.experts.store import ExpertStore
+from strata.experts.upload import Piece, Uploader, pieces_of
+from strata.models.architecture import Architecture
+from strata.ops.binding import Binding
+from strata.ops.kernels import Kernels
+from strata.ops.products import pack_kernel
+from strata.ops.program import Launch, transfers
+from strata.ops.records import JOB_ROWS
+from strata.weights.direct import DirectReader
+from strata.weights.small import read_floats
+from strata.worker.exchange import Exchange
+from strata.worker.messages import Choice, Load, Loading, Picked, Ready, Window
+from strata.worker.plan import Plan, Room, make_plan
+from strata.worker.replay import Replayer
+from strata.ze.adapter import DeviceInfo
+from strata.ze.device import Device
+
+# Left free. An overfull card slows tenfold or evicts into RAM, and its driver reports neither.
+_CARD_RESERVE = 1536 << 20
+_HOST_RESERVE = 1024 << 20
+
+
+@dataclass(frozen=True)
+class Runner:
+    ready: Ready
+    plan: Plan
+    binding: Binding
+    _store: ExpertStore
+    _exchange: Exchange
+    _replayer: Replayer
+
+    @classmethod
+    async def load(
+        cls,
+        model: Architecture,
+        load: Load,
+        device: Device,
+        reader: DirectReader,
+        report: Callable[[Loading], None],
+    ) -> Self:
+        kernels = Kernels(device)
+        plan = make_plan(model, load, kernels.target, _room(device.info))
+        commands = (command for program in plan.programs.by_shape.values() for command in transfers(program))
+        needed = [pack_kernel(kernels.target), *(c.kernel for c in commands if isinstance(c, Launch))]
+        await kernels.build(needed, lambda done, total: report(Loading("kernels", done, total)))
+
+        binding = Binding(device, kernels, plan.layout)
+        uploader = Uploader(device, kernels, reader, load.window_timeout)
+        store = ExpertStore(device, uploader, model.source.experts, plan.pools, plan.arena_bytes)
+        await _upload(uploader, list(_first_pieces(model, binding, store)), report)
+
+        ready = Ready(
+            device=device.info.name,
+            prefill=plan.programs.prefill,
+            pages=plan.programs.pages,
+            experts=plan.experts,
+            expert_slots=plan.slots,
+            weight_bytes=plan.weight_bytes,
+            kv_bytes=plan.kv_bytes,
+            scratch_bytes=plan.scratch_bytes,
+        )
+        replayer = Replayer(device, binding, plan, store, model.layer_count, load.window_timeout)
+        return cls(ready, plan, binding, store, Exchange(plan.programs, binding.view), replayer)
+
+    async def run(self, window: Window, progress: Callable[[int], None]) -> Picked:
+        """`progress` gets the layer reached, whenever there is some."""
+        shape_for, loads = self.plan.programs.shape_for, self._store.loads
+        rows = self._exchange.write_rows(window.spans)
+        shapes = [shape_for("prompt" if window.prompt else "decode", rows)]
+        choices: list[Choice] = []
+        for first in range(0, len(window.picks), JOB_ROWS):
+            picks = window.picks[first : first + JOB_ROWS]
+            self._exchange.write_picks(picks)
+            await self._replayer.run([*shapes, shape_for("head", len(picks))], rows, progress)
+            choices += self._exchange.read_choices(picks)
+            shapes, rows = [], 1
+            progress(-1)
+        if shapes:
+            await self._replayer.run(shapes, rows, progress)
+        return Picked(choices, self._store.loads - loads)
+
+    def tidy(self) -> None:
+        """Between windows: the chores that an answer need not wait for."""
+        self._replayer.rewind()
+        if self.plan.streams:
+            self._store.age()
+
+
+def _room(info: DeviceInfo) -> Room:
+    free = available_bytes() - _HOST_RESERVE if info.kind == "cpu" else info.memory_bytes - _CARD_RESERVE
+    return Room(info.name, free, info.max_alloc_bytes)
+
+
+def _first_pieces(model: Architecture, binding: Binding, store: ExpertStore) -> Iterator[Piece]:
+    yield from (Piece(data, buffer) for data, buffer in binding.contents())
+    for vector in model.source.vectors:
+        yield Piece(read_floats(vector.tensor).tobytes(), binding.buffer(vector.storage.at()))
+    for matrix in model.source.matrices:
+        yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
+    for experts, pieces, table in store.first_fill():
+        yield from pieces
+        yield Piece(table.tobytes(), binding.buffer(experts.slots.at()))
+
+
+async def _upload(uploader: Uploader, pieces: list[Piece], report: Callable[[Loading], None]) -> None:
+    done, total = 0, sum(piece.nbytes for piece in pieces)
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        report(Loading("weights", done, total))
+
+    advance(0)
+    await uploader.upload(pieces, advance)
