@@ -30,7 +30,14 @@ _TO_SPIRV = (
     "llvm-spirv-15 --spirv-max-version=1.3 --spirv-allow-unknown-intrinsics=llvm.x86,llvm.prefetch "
     "--spirv-ext=+SPV_KHR_integer_dot_product,+SPV_INTEL_subgroups,+SPV_INTEL_unstructured_loop_controls -o -",
 )
-_TO_PTX = "-DPTX -target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
+_NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
+_TO_PTX = (
+    f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes",
+    f"clang-15 -O2 -Werror -ffp-contract=off {_NVPTX} -x ir - -o -",
+)
+# Clang takes all assembly for an exchange between lanes, and so will not unroll a loop that holds
+# any. Assembly that really is one must be volatile, which this leaves alone.
+_PLAIN_ASSEMBLY = re.compile(rb'( asm ".*\)) #\d+')
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,11 @@ class Module:
     def path(self) -> Path:
         return BUILT / f"{self.name}.spv"
 
+    @property
+    def ptx_path(self) -> Path:
+        """The CUDA bridge finds a module's twin by the SHA-256 of its SPIR-V."""
+        return BUILT / f"{hashlib.sha256(self.path.read_bytes()).hexdigest()}.ptx"
+
     def digest(self) -> str:
         """Changes whenever the module's sources or the way to build them do."""
         files = _included(self.source) | (_included(self.decoder) if self.decoder else set())
@@ -62,8 +74,16 @@ class Module:
         return code
 
     def ptx(self) -> bytes:
+        front, back = _TO_PTX
+        code = self._run(back, _PLAIN_ASSEMBLY.sub(rb"\1 nounwind readnone", self._compile(front)))
         # The CUDA driver refuses OpenCL's texture mode.
-        return self._compile(_TO_PTX).replace(b", texmode_independent", b"")
+        return self._ptx_stamp() + code.replace(b", texmode_independent", b"")
+
+    def ptx_is_fresh(self) -> bool:
+        return self.ptx_path.exists() and self.ptx_path.read_bytes().startswith(self._ptx_stamp())
+
+    def _ptx_stamp(self) -> bytes:
+        return f"// {self.name} {self.digest()} {' | '.join(_TO_PTX)}\n".encode()
 
     def _compile(self, flags: str) -> bytes:
         decoder = f"-DTYPE=<{self.decoder.name}>" if self.decoder else ""
@@ -109,13 +129,13 @@ def _build(pool: ThreadPoolExecutor) -> None:
 
 
 def _build_ptx(pool: ThreadPoolExecutor) -> None:
-    """The CUDA bridge finds a module's twin by the SHA-256 of its SPIR-V."""
-    for old in BUILT.glob("*.ptx"):
-        old.unlink()
-    wanted = [module for module in modules() if module.shape == "gpu"]
+    every = [module for module in modules() if module.shape == "gpu"]
+    for orphan in set(BUILT.glob("*.ptx")) - {module.ptx_path for module in every}:
+        orphan.unlink()
+    wanted = [module for module in every if not module.ptx_is_fresh()]
     for module, code in zip(wanted, pool.map(Module.ptx, wanted), strict=True):
-        (BUILT / f"{hashlib.sha256(module.path.read_bytes()).hexdigest()}.ptx").write_bytes(code)
-    print(f"built {len(wanted)} PTX twins")
+        module.ptx_path.write_bytes(code)
+    print(f"built {len(wanted)} of {len(every)} PTX twins")
 
 
 def _check(pool: ThreadPoolExecutor) -> None:

@@ -1,0 +1,118 @@
+"""An NVIDIA card as a device: each module's PTX twin, on the CUDA driver."""
+
+import ctypes
+import mmap
+import threading
+from collections.abc import Mapping, Sequence
+
+from strata._paths import SPIRV_DIR
+from strata.bridge.backend import Allocation, Command, Properties, QueueGroup, ZeError
+from strata.bridge.cuda_api import Cuda
+from strata.bridge.cuda_program import CudaProgram, compile_ptx, read_twin, specialise, twins_digest
+from strata.bridge.cuda_replay import CudaEvent, CudaQueue, CudaRecording, Recorder, Word
+from strata.ze import bindings as ze
+from strata.ze.memory import map_pages
+
+_NVIDIA = 0x10DE
+_DEVICE_ALIGNMENT = 256  # what cuMemAlloc promises
+
+# Pages stay here for as long as the driver knows them. Were they collected with a backend, their
+# addresses would come back from mmap still registered.
+_mappings: dict[int, memoryview] = {}
+
+
+class CudaBackend:
+    def __init__(self) -> None:
+        self._cuda = cuda = Cuda()
+        self._recorder = Recorder(cuda)
+        self._queues: set[CudaQueue] = set()
+        self._free_words: list[Word] = []
+        self._words_lock = threading.Lock()
+
+        name = cuda.call("cuDeviceGetName", 128, cuda.device).partition(b"\0")[0].decode()
+        version = cuda.call("cuDriverGetVersion")  # 1000 * major + 10 * minor
+        memory = cuda.call("cuDeviceTotalMem", cuda.device)
+        grid_x, grid_y, grid_z = (cuda.attribute(f"MAX_GRID_DIM_{axis}") for axis in "XYZ")
+        self.properties = Properties(
+            name=name,
+            gpu=True,
+            vendor_id=_NVIDIA,
+            device_id=0,
+            driver_version=version // 1000 << 24 | version % 1000 // 10 << 16,
+            build_key=f"{name} {version} {twins_digest(SPIRV_DIR)}",
+            memory_bytes=memory,
+            max_alloc_bytes=memory,
+            sub_group_sizes=(32,),
+            max_group_size=cuda.attribute("MAX_THREADS_PER_BLOCK"),
+            local_memory_bytes=cuda.attribute("MAX_SHARED_MEMORY_PER_BLOCK"),
+            compute_units=cuda.attribute("MULTIPROCESSOR_COUNT"),
+            queue_groups=(
+                QueueGroup(compute=True, queues=1, max_fill_pattern=1),
+                QueueGroup(compute=False, queues=1, max_fill_pattern=1),
+            ),
+            max_group_counts=(grid_x, grid_y, grid_z),
+        )
+
+    def allocate(self, nbytes: int, alignment: int, host: bool) -> int:
+        if host:
+            try:
+                address, pages = map_pages(nbytes)
+            except OSError as error:
+                raise ZeError(str(error), ze.ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY) from None
+            self.import_host(address, pages.nbytes)
+            _mappings[address] = pages
+            return address
+        if alignment > _DEVICE_ALIGNMENT:
+            message = f"device memory is aligned to {_DEVICE_ALIGNMENT} bytes at most"
+            raise ZeError(message, ze.ZE_RESULT_ERROR_UNSUPPORTED_ALIGNMENT)
+        return int(self._cuda.call("cuMemAlloc", nbytes))
+
+    def import_host(self, address: int, nbytes: int) -> None:
+        cuda = self._cuda
+        cuda.call("cuMemHostRegister", address, nbytes, cuda.lib.CU_MEMHOSTREGISTER_DEVICEMAP)
+        if int(cuda.call("cuMemHostGetDevicePointer", address, 0)) != address:
+            cuda.call("cuMemHostUnregister", address)
+            message = "this card sees host memory at other addresses than the host does"
+            raise ZeError(message, ze.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE)
+
+    def free(self, allocation: Allocation) -> None:
+        """The driver first waits for all work in flight."""
+        self._cuda.call("cuMemHostUnregister" if allocation.host else "cuMemFree", allocation.address)
+        _mappings.pop(allocation.address, None)
+
+    def build(self, spirv: bytes, constants: Mapping[int, int]) -> CudaProgram:
+        return self.load(compile_ptx(self._cuda, specialise(read_twin(SPIRV_DIR, spirv), constants)))
+
+    def load(self, binary: bytes) -> CudaProgram:
+        return CudaProgram(self._cuda, binary)
+
+    def new_event(self, signal_scope: int) -> CudaEvent:
+        return CudaEvent(self._take_word(), self._free_words.append)
+
+    def new_queue(self, group: QueueGroup) -> CudaQueue:
+        queue = CudaQueue(self._cuda, self._take_word(), self._forget)
+        self._queues.add(queue)
+        return queue
+
+    def prepare(self, commands: Sequence[Command], group: QueueGroup) -> CudaRecording:
+        return self._recorder.record(commands)
+
+    def check(self) -> None:
+        for queue in list(self._queues):
+            (status,) = self._cuda.attempt("cuStreamQuery", queue.stream)
+            if status and status != self._cuda.lib.CUresult.CUDA_ERROR_NOT_READY:
+                raise ZeError(f"the card reports {status.name}", ze.ZE_RESULT_ERROR_DEVICE_LOST)
+
+    def _take_word(self) -> Word:
+        with self._words_lock:
+            if not self._free_words:
+                page = self.allocate(mmap.PAGESIZE, mmap.PAGESIZE, host=True)
+                places = range(page, page + mmap.PAGESIZE, ctypes.sizeof(Word))
+                self._free_words.extend(map(Word.from_address, places))
+            word = self._free_words.pop()
+        word.value = 0
+        return word
+
+    def _forget(self, queue: CudaQueue) -> None:
+        self._queues.remove(queue)
+        self._free_words.append(queue.finished)

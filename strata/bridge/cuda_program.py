@@ -1,0 +1,70 @@
+"""From a SPIR-V module to its PTX twin, and from that to code for the card."""
+
+import ctypes
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from strata.bridge.backend import BuildError, ZeError
+from strata.bridge.cuda_api import Cuda
+
+_CONSTANT = re.compile(rb"/\*constant (\d+)\*/ [^;]+")  # see CONSTANT in target_ptx.h
+_LOG_BYTES = 2048
+
+
+def read_twin(folder: Path, spirv: bytes) -> bytes:
+    path = folder / f"{hashlib.sha256(spirv).hexdigest()}.ptx"
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise BuildError(f"{folder} holds no PTX for this module: run `make ptx` in a checkout") from None
+
+
+def twins_digest(folder: Path) -> str:
+    """A twin can change while its SPIR-V does not, so compiled code depends on this too."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.ptx")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def specialise(ptx: bytes, constants: Mapping[int, int]) -> bytes:
+    """Constants that are not given keep their defaults."""
+    texts = {key: b"%d" % value for key, value in constants.items()}
+    return _CONSTANT.sub(lambda match: texts.get(int(match[1]), match[0]), ptx)
+
+
+def compile_ptx(cuda: Cuda, ptx: bytes) -> bytes:
+    """A cubin. Of the driver's ways to compile, only its linker hands back the result."""
+    log = bytearray(_LOG_BYTES)
+    option = cuda.lib.CUjit_option
+    options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+    link = cuda.call("cuLinkCreate", len(options), options, [log, len(log)])
+    try:
+        kind = cuda.lib.CUjitInputType.CU_JIT_INPUT_PTX
+        cuda.call("cuLinkAddData", link, kind, ptx + b"\0", len(ptx) + 1, b"twin", 0, [], [])
+        return ctypes.string_at(*cuda.call("cuLinkComplete", link))
+    except ZeError:
+        if text := log.partition(b"\0")[0].decode(errors="replace"):
+            raise BuildError(text) from None
+        raise
+    finally:
+        cuda.attempt("cuLinkDestroy", link)
+
+
+class CudaProgram:
+    def __init__(self, cuda: Cuda, cubin: bytes) -> None:
+        self._cuda = cuda
+        self._cubin = cubin
+        self._module = cuda.call("cuModuleLoadData", cubin)
+
+    def function(self, name: str) -> Any:
+        return self._cuda.call("cuModuleGetFunction", self._module, name.encode())
+
+    def binary(self) -> bytes:
+        return self._cubin
+
+    def close(self) -> None:
+        self._cuda.call("cuModuleUnload", self._module)
