@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from tests.support import commands
 
 ROOT = Path(__file__).parents[1]
+ORIGINS = ("git", "sdist")
 
 
 def succeed(*arguments, **options):
@@ -19,20 +21,24 @@ def succeed(*arguments, **options):
 
 @pytest.fixture(scope="module")
 def wheels(tmp_path_factory):
-    """One built from a copy of the checkout, as pip does for a git URL, and one from the sdist."""
+    """One that pip builds from a git URL, and one from the sdist, both of a copy of the checkout."""
     folder = tmp_path_factory.mktemp("wheels")
     source = folder / "source"
     for name in "strata", "spirv":
-        shutil.copytree(ROOT / name, source / name, symlinks=True)
+        shutil.copytree(ROOT / name, source / name, symlinks=True, ignore=shutil.ignore_patterns("*.pyc"))
     for name in "pyproject.toml", "README.md":
         shutil.copy(ROOT / name, source)
     (source / "spirv" / "built" / "left-by-a-developer.ptx").touch()
-    succeed("-m", "build", "--no-isolation", "--wheel", "--outdir", folder / "checkout", source)
+    git = ["git", "-c", "user.name=Test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for step in ["init"], ["add", "."], ["commit", "-m", "Copy"]:
+        subprocess.run([*git, *step], cwd=source, check=True, capture_output=True)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+    succeed("-m", "pip", "wheel", *offline, "--wheel-dir", folder / "git", f"git+{source.as_uri()}")
     succeed("-m", "build", "--no-isolation", "--outdir", folder / "sdist", source)
-    return {origin: next((folder / origin).glob("*.whl")) for origin in ("checkout", "sdist")}
+    return {origin: next((folder / origin).glob("*.whl")) for origin in ORIGINS}
 
 
-@pytest.mark.parametrize("origin", ["checkout", "sdist"])
+@pytest.mark.parametrize("origin", ORIGINS)
 def test_the_wheel_is_pure_python_with_the_spirv_and_no_ptx(wheels, origin):
     assert wheels[origin].name.endswith("-py3-none-any.whl")
     with zipfile.ZipFile(wheels[origin]) as wheel:
@@ -45,7 +51,7 @@ def test_the_wheel_is_pure_python_with_the_spirv_and_no_ptx(wheels, origin):
 
 def test_it_serves_from_outside_the_checkout(wheels, tiny_gguf, tmp_path):
     site = tmp_path / "site"
-    succeed("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheels["sdist"])
+    succeed("-m", "pip", "install", "--no-deps", "--no-index", "--target", site, wheels["git"])
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     found = succeed("-c", "import strata._paths as paths; print(paths.SPIRV_DIR.resolve())", **outside)
     assert Path(found.strip()) == site / "strata" / "_spirv"

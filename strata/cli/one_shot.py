@@ -9,9 +9,11 @@ from typing import Any
 
 import strata
 from strata.cli.arguments import engine_options
-from strata.cli.console import open_engine, show_log
+from strata.cli.console import open_engine, show_log, showing_progress
 from strata.cli.signals import run_until_signal
 from strata.cli.tokens_file import TokensFile
+from strata.engine.loading import find_source
+from strata.engine.options import default_context
 
 
 def run(args: argparse.Namespace) -> None:
@@ -19,10 +21,6 @@ def run(args: argparse.Namespace) -> None:
     prompt = TokensFile.read(args.tokens_file)
     if args.stats_json is not None:
         _check_writable(args.stats_json, args.tokens_file)
-    if args.max_context is not None:
-        _check_fit(prompt, args.max_new, args.max_context)
-    if not args.model.startswith("hf:"):
-        prompt.check_range(_vocab_size(args.model))
 
     output, stats = run_until_signal(partial(_generate, args, prompt))
 
@@ -58,21 +56,21 @@ def _check_fit(prompt: TokensFile, max_new: int, max_context: int) -> None:
         )
 
 
-def _vocab_size(path: str) -> int:
-    """From the file's header, since the engine can tell only after loading the weights."""
-    from strata.models.registry import describe
-    from strata.weights.hub import resolve
-    from strata.weights.model_file import open_model
-
-    return describe(open_model(resolve(path))).vocab_size
+async def _check_prompt(args: argparse.Namespace, prompt: TokensFile) -> None:
+    """Against the model's header, since an engine can tell only after loading the weights."""
+    with showing_progress() as report:
+        source = await find_source(
+            args.model, args.device or "auto", lambda step: report(step.stage, step.done, step.total)
+        )
+    prompt.check_range(source.vocab_size)
+    _check_fit(prompt, args.max_new, args.max_context or default_context(source.trained_context))
 
 
 async def _generate(args: argparse.Namespace, prompt: TokensFile) -> tuple[list[int], dict[str, Any]]:
+    await _check_prompt(args, prompt)
     began = time.perf_counter()
     async with open_engine(args.model, engine_options(args)) as engine:
         load_seconds = time.perf_counter() - began
-        prompt.check_range(engine.info.vocab_size)
-        _check_fit(prompt, args.max_new, engine.info.max_context)
         generation = engine.generate(
             prompt.ids,
             max_tokens=args.max_new,

@@ -1,7 +1,7 @@
-"""The prompt of a one-shot run: decimal token ids, separated by commas or white space."""
+"""The prompt of a one-shot run: decimal token ids, separated by commas, semicolons or white space."""
 
-import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -10,8 +10,7 @@ from strata import RequestError
 
 MAX_BYTES = 32 * 2**20  # four million ids or more
 _MAX_ID = 2**31 - 1
-_WORD = re.compile(r"[^\s,]+")
-_ID = re.compile(r"[0-9]{1,10}")
+_ID = re.compile(r'("?)([0-9]{1,10})\1')
 
 
 @dataclass(frozen=True)
@@ -31,18 +30,24 @@ class TokensFile:
             raise RequestError(f"cannot read the tokens file {path}: {error.strerror}") from None
         if len(data) > MAX_BYTES:
             raise RequestError(f"{path} is over {MAX_BYTES >> 20} MiB, too large for a tokens file")
-        return cls.parse(str(path), data.decode(json.detect_encoding(data), errors="replace"))
+        try:
+            return cls.parse(str(path), data.decode("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise RequestError(
+                f"{path} is not UTF-8 text; save the token ids as plain text in UTF-8"
+            ) from None
 
     @classmethod
     def parse(cls, name: str, text: str) -> "TokensFile":
         ids = []
-        for word in _WORD.finditer(text):
-            if not _ID.fullmatch(word[0]) or int(word[0]) > _MAX_ID:
+        for word in _words(text):
+            number = _ID.fullmatch(word[0])
+            if number is None or int(number[2]) > _MAX_ID:
                 raise RequestError(
                     f"{_place(name, word)}: {word[0][:24]!r} is not a token id; "
                     f"write whole numbers from 0 to {_MAX_ID}, separated by commas or spaces"
                 )
-            ids.append(int(word[0]))
+            ids.append(int(number[2]))
         if not ids:
             raise RequestError(f"{name} holds no token ids; write at least one")
         return cls(name, text, ids)
@@ -51,11 +56,17 @@ class TokensFile:
         """Refuses the first id that a model with `vocabulary` tokens does not have."""
         for index, token in enumerate(self.ids):
             if token >= vocabulary:
-                word = next(islice(_WORD.finditer(self.text), index, None))
+                word = next(islice(_words(self.text), index, None))
                 raise RequestError(
                     f"{_place(self.name, word)}: token id {token} is out of range; "
                     f"this model's ids run from 0 to {vocabulary - 1}"
                 )
+
+
+def _words(text: str) -> Iterator[re.Match[str]]:
+    """Brackets are skipped, for a printed list. A comma in quotes or among semicolons is part of a number."""
+    separator = ";" if ";" in text else ","
+    return re.finditer(rf'"[^"]+"|[^\s\[\]{separator}]+', text)
 
 
 def _place(name: str, word: re.Match[str]) -> str:

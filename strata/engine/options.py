@@ -53,7 +53,7 @@ class Options:
         )
 
     def load_message(self, path: Path, trained_context: int) -> Load:
-        context = self.max_context or min(trained_context, _DEFAULT_CONTEXT)
+        context = self.max_context or default_context(trained_context)
         if context > trained_context:
             logger.warning(
                 "the context of %d tokens is longer than the %d that the model was trained for; "
@@ -70,6 +70,10 @@ class Options:
             expert_cache=self.expert_cache,
             window_timeout=self.window_timeout,
         )
+
+
+def default_context(trained_context: int) -> int:
+    return min(trained_context, _DEFAULT_CONTEXT)
 
 
 def _optional_count(name: str, value: object, most: int) -> int | None:

@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 _RESTART_DELAYS = (0.0, 0.5, 2.0, 8.0)  # seconds before each attempt in a row
 _SETTLED_SECONDS = 60.0  # a worker that lasts this long, or is given work, ends the row
-_CLOSED = "the engine is closed; use it inside its `async with`"
 
 
 class Supervisor:
@@ -53,7 +52,7 @@ class Supervisor:
     def submit(self, reply: Reply) -> None:
         """Queue a request. Raises BusyError, or DeviceError once closed."""
         if self.status.state == "closed":
-            raise DeviceError(self.status.reason or _CLOSED)
+            raise DeviceError(self.status.reason or "the engine is closed and takes no more requests")
         self._scheduler.submit(reply.job)
         self._replies[reply.job] = reply
         self._idle.cancel()
@@ -74,7 +73,7 @@ class Supervisor:
             reason = f"the engine stopped on an internal error: {error!r}"
         finally:
             self.status = Status(state="closed", reason=reason)
-            self._fail(self._replies, DeviceError(reason or _CLOSED))
+            self._fail(self._replies, DeviceError(reason or "the engine was closed before the request ended"))
             await self._worker.aclose()
 
     async def _serve_until_fault(self) -> StrataError:

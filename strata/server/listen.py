@@ -1,6 +1,7 @@
 """The port, and hypercorn behind it."""
 
 import errno
+import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -16,6 +17,8 @@ from strata.server.app import create_app
 from strata.server.service import Service
 from strata.server.tasks import alongside
 
+_log = logging.getLogger(__name__)
+
 _BACKLOG = 1024
 _IDLE_SECONDS = 75.0  # longer than clients and proxies keep a connection, so that they close it first
 _GRACE_SECONDS = 2.0
@@ -27,6 +30,8 @@ async def listening(service: Service, host: str, port: int) -> AsyncIterator[str
     listener = _bind(host, port)
     address, port, *_ = listener.getsockname()
     url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+    if not ipaddress.ip_address(address).is_loopback:
+        _log.warning("%s has no authentication: anyone who can reach it can use the model", url)
 
     config = hypercorn.Config()
     config.bind = [f"fd://{listener.detach()}"]

@@ -71,6 +71,7 @@ def test_mistakes_are_caught_before_a_worker_starts(refused, workers, tiny_gguf,
         return refused(serve_main, tiny_gguf, "--tokens-file", tokens, *flags)
 
     assert "give --max-context 19" in complaint("--max-context", 18)
+    assert "give --max-context 40003" in complaint("--max-new", 40_000)
     assert "No such file" in complaint("--stats-json", tmp_path / "gone" / "stats.json")
     assert "Is a directory" in complaint("--stats-json", tmp_path)
     assert "would overwrite" in complaint("--stats-json", tiny_gguf)
@@ -81,10 +82,13 @@ def test_mistakes_are_caught_before_a_worker_starts(refused, workers, tiny_gguf,
     assert workers.pids() == []
 
 
-def test_the_run_must_fit_the_default_context_too(call, workers, tiny_gguf, tokens):
-    status, out, err = call(serve_main, tiny_gguf, "--tokens-file", tokens, "--max-new", 40_000)
-    assert (status, out, workers.windows()) == (2, "", [])
-    assert err.endswith("give --max-context 40003\n")
+def test_the_ids_for_a_downloaded_model_are_checked_before_it_loads(
+    refused, workers, tiny_gguf, tokens, monkeypatch
+):
+    monkeypatch.setattr("strata.weights.hub.resolve", lambda model, progress: tiny_gguf)
+    tokens.write_text(str(tiny_model.VOCAB))
+    assert "out of range" in refused(serve_main, "hf:some/model", "--tokens-file", tokens)
+    assert workers.pids() == []
 
 
 def test_a_failed_run_leaves_stats_files_as_they_were(call, workers, tiny_gguf, tokens, tmp_path):

@@ -7,9 +7,13 @@ from strata.cli import tokens_file
 from strata.cli.tokens_file import TokensFile
 
 
-@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig"])
 @pytest.mark.parametrize(
-    "text", ["5,60,7", "5 60 7\n", "5\r\n60\r\n7\r\n\r\n", "\n\n 5,\t060,,7, \r", "5\r60\r7"]
+    "text",
+    [
+        *("5,60,7", "5 60 7\n", "5\r\n60\r\n7\r\n\r\n", "\n\n 5,\t060,,7, \r", "5\r60\r7"),
+        *("5;60\r\n7;\r\n", '"5","60"\n"7"', "[5, 60, 7]\n", "[[ 5 60\n  7]]"),
+    ],
 )
 def test_files_as_people_save_them(tmp_path, text, encoding):
     (tmp_path / "ids").write_bytes(text.encode(encoding))
@@ -25,15 +29,28 @@ def test_any_mix_of_separators_gives_the_same_ids():
         assert TokensFile.parse("f", text).ids == ids
 
 
-@pytest.mark.parametrize("word", ["-1", "+1", "1.0", "0x1f", "1_000", "[4]", "4;5", "٣", "2147483648", "4\0"])
+@pytest.mark.parametrize(
+    "word", ["-1", "+1", "1.0", "0x1f", "1_000", "(4)", '"4,500"', '"4', "٣", "2147483648", "4\0"]
+)
 def test_a_bad_word_is_named_with_its_place(word):
     with pytest.raises(RequestError) as caught:
         TokensFile.parse("ids.txt", f"1,2\r\n3, {word} 9")
     assert str(caught.value).startswith(f"ids.txt, line 2, column 4: {word!r} is not a token id")
 
 
+def test_a_decimal_comma_does_not_split_a_number():
+    with pytest.raises(RequestError, match="'5,0' is not a token id"):
+        TokensFile.parse("ids.txt", "5,0;60,0")
+
+
+def test_another_encoding_is_named_as_the_cause(tmp_path):
+    (tmp_path / "ids").write_text("5 60 7", encoding="utf-16")
+    with pytest.raises(RequestError, match="ids is not UTF-8 text"):
+        TokensFile.read(tmp_path / "ids")
+
+
 def test_a_binary_file_gets_a_short_printable_line(tmp_path):
-    (tmp_path / "ids").write_bytes(b"GGUF\x03\x00\x1b\xff" * 10_000)
+    (tmp_path / "ids").write_bytes(b"GGUF\x03\x00\x1b" * 10_000)
     with pytest.raises(RequestError, match="line 1, column 1") as caught:
         TokensFile.read(tmp_path / "ids")
     assert str(caught.value).isprintable()

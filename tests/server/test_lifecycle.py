@@ -1,22 +1,19 @@
 """Loading, faults, queues and clients that leave."""
 
 import json
+from types import SimpleNamespace
 
 import anyio
 import openai
 import pytest
 
 import strata
-from strata.server import responses
+from strata.server import listen, responses
+from strata.server.service import Service
+from tests.support.engines import eventually
 from tests.support.scripted_worker import Script
 
 SHORT = {"model": "m", "prompt": [1], "max_tokens": 2}
-
-
-async def until(condition):
-    with anyio.fail_after(30):
-        while not condition():  # noqa: ASYNC110
-            await anyio.sleep(0.01)
 
 
 def unfinished(server):
@@ -32,6 +29,14 @@ async def send_request(server, **fields):
     )
     await connection.send(body)
     return connection
+
+
+async def test_listening_beyond_loopback_is_warned_about(monkeypatch, caplog):
+    loopback = listen._bind("127.0.0.1", 0)
+    public = SimpleNamespace(getsockname=lambda: ("0.0.0.0", 8080), detach=loopback.detach)
+    monkeypatch.setattr(listen, "_bind", lambda host, port: public)
+    async with listen.listening(Service(), "0.0.0.0", 8080):
+        assert "http://0.0.0.0:8080 has no authentication" in caplog.text
 
 
 async def test_health_says_how_far_loading_is(serve_nothing):
@@ -121,13 +126,13 @@ async def test_a_waiting_stream_gets_comments_that_clients_skip(serve, monkeypat
 async def test_a_disconnect_cancels_running_and_queued_work(serve, caplog, stream, window):
     async with serve(Script(fault="hold", at=window), prefill=16) as server:
         running = await send_request(server, prompt=[2] * 40, stream=stream)
-        await until(lambda: len(server.workers.windows()) == window + 1)
+        await eventually(lambda: len(server.workers.windows()) == window + 1)
         queued = await send_request(server, prompt=[3], stream=stream)
-        await until(lambda: unfinished(server) == 2)
+        await eventually(lambda: unfinished(server) == 2)
 
         await queued.aclose()
         await running.aclose()
-        await until(lambda: unfinished(server) == 0)
+        await eventually(lambda: unfinished(server) == 0)
         server.workers.release()
 
         await server.openai.completions.create(**SHORT)
