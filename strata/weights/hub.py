@@ -2,13 +2,13 @@
 
 import contextlib
 import fcntl
+import itertools
 import logging
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
 from urllib.parse import quote
 
 from strata._errors import ModelError
@@ -49,17 +49,15 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
     folder = cache_dir().absolute() / "models" / repo
     # Says which file this name stood for last time, so that a second start needs no network.
     record = folder / f"{quote(quant.upper() if quant else 'default', safe='')}.path"
-    if path := _recall(record):
-        return path
-
-    progress = progress or _ignore
-    with _locked(folder, progress):
+    try:
         if path := _recall(record):
             return path
-        path = _converted(folder, quant) or _fetch(Repository(repo, progress), quant, folder, progress)
-        with _writing_cache():
+        with _locked(folder, progress or _ignore):
+            path = _recall(record) or _fetch(repo, quant, folder, progress or _ignore)
             record.write_bytes(os.fsencode(path))
-    return path
+            return path
+    except OSError as error:
+        raise ModelError(f"cannot use {folder}: {error.strerror}; set STRATA_CACHE") from None
 
 
 def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
@@ -97,42 +95,31 @@ def _ignore(stage: str, done: int, total: int) -> None:
 
 
 def _recall(record: Path) -> Path | None:
-    try:
-        path = Path(os.fsdecode(record.read_bytes()))
-        return path if all((path.parent / name).is_file() for name in shard_names(path.name)) else None
-    except (OSError, ValueError):
+    if not record.exists():
         return None
+    path = Path(os.fsdecode(record.read_bytes()))
+    return path if all((path.parent / name).is_file() for name in shard_names(path.name)) else None
 
 
-def _conversion_path(folder: Path, quant: str) -> Path:
-    return folder / f"{folder.name}-{quant.upper()}.gguf"
+def _fetch(repo: str, quant: str | None, folder: Path, progress: _Progress) -> Path:
+    conversion = folder / f"{folder.name}-{(quant or DEFAULT_QUANT).upper()}.gguf"
+    if conversion.exists():  # made under another spelling of the name, such as without `:Q8_0`
+        return conversion
 
-
-def _converted(folder: Path, quant: str | None) -> Path | None:
-    """A conversion that was made under another spelling of the name, such as without `:Q8_0`."""
-    path = _conversion_path(folder, quant or DEFAULT_QUANT)
-    return path if os.path.isfile(path) else None  # noqa: PTH113 (Path's own raises on a long name)
-
-
-def _fetch(repository: Repository, quant: str | None, folder: Path, progress: _Progress) -> Path:
+    repository = Repository(repo, progress)
     models = hub_choice.gguf_models(repository.sizes)
     if _has_checkpoint(repository) and (
         not models or (quant and quant.upper() in QUANTS and not hub_choice.matching(models, quant))
     ):
         quant = check_quant(quant or DEFAULT_QUANT)
-        source = _download_checkpoint(repository)
-        with _writing_cache():
-            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # of a conversion that was killed
-                leftover.unlink()
-        target = _conversion_path(folder, quant)
-        convert(source, target, quant, progress=progress, name=repository.name)
-        return target
+        for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):  # of a conversion that was killed
+            leftover.unlink()
+        convert(_download_checkpoint(repository), conversion, quant, progress=progress, name=repo)
+        return conversion
 
     if not models:
-        raise ModelError(
-            f"hf:{repository.name} has neither GGUF files nor {SINGLE_FILE}; use another repository"
-        )
-    first = hub_choice.choose(models, quant, repository.name)
+        raise ModelError(f"hf:{repo} has neither GGUF files nor {SINGLE_FILE}; use another repository")
+    first = hub_choice.choose(models, quant, repo)
     return repository.download(shard_names(first)) / first
 
 
@@ -150,33 +137,17 @@ def _download_checkpoint(repository: Repository) -> Path:
 @contextlib.contextmanager
 def _locked(folder: Path, progress: _Progress) -> Iterator[None]:
     """Let one process at a time fill `folder`. The lock goes when its holder does."""
-    with _writing_cache():
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / "lock").open("ab")
-    with file:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        if not _try_lock(file):
-            _log.warning("waiting for another process that is fetching %s", folder.name)
-            while not _try_lock(file):
-                if time.monotonic() > deadline:
-                    raise ModelError(f"another process holds {file.name}; stop it and start again")
-                progress("download", 0, 0)
-                time.sleep(POLL_SECONDS)
+    folder.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + _LOCK_SECONDS
+    with (folder / "lock").open("ab") as file:
+        for attempt in itertools.count():
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            if attempt == 0:
+                _log.warning("waiting for another process that is fetching %s", folder.name)
+            if time.monotonic() > deadline:
+                raise ModelError(f"another process holds {file.name}; stop it and start again")
+            progress("download", 0, 0)
+            time.sleep(POLL_SECONDS)
         yield
-
-
-def _try_lock(file: IO[bytes]) -> bool:
-    with _writing_cache():
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-    return True
-
-
-@contextlib.contextmanager
-def _writing_cache() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ModelError(f"cannot write to {cache_dir()}: {error.strerror}; set STRATA_CACHE") from None

@@ -18,6 +18,11 @@ _SPACE = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LLAMA3 = _SUFFIX + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE
 _QWEN2 = _SUFFIX + r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACE
 _QWEN35 = _SUFFIX + r"[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + _SPACE
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACE
+)
 
 # Of names with the same patterns, the converter writes the first.
 PRE_TOKENIZERS = {
@@ -26,9 +31,14 @@ PRE_TOKENIZERS = {
     "refact": PreTokenizer((DIGIT, GPT2)),
     "starcoder": PreTokenizer((DIGIT, GPT2)),
     "qwen2": PreTokenizer((_QWEN2,)),
+    "deepseek-r1-qwen": PreTokenizer((_QWEN2,)),
     "qwen35": PreTokenizer((_QWEN35,)),
     "llama-bpe": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
     "llama3": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
+    "falcon3": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
+    "smaug-bpe": PreTokenizer((_LLAMA3,)),
+    "dbrx": PreTokenizer((_LLAMA3,)),
+    "tekken": PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
     # What llama.cpp does for a file that names none.
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", r"[0-9][0-9][0-9]")),
 }

@@ -50,3 +50,15 @@ def add_tokenizer(writer, size):
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(False)
     writer.add_chat_template(CHAT_TEMPLATE)
+
+
+def write_vocabulary(path, **keys):
+    """A GGUF file that holds only the given `tokenizer.ggml.*` keys."""
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in keys.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return path

@@ -1,0 +1,97 @@
+"""Our token ids against llama.cpp's, on the same files."""
+
+import json
+import random
+import subprocess
+
+import pytest
+
+from strata.chat.template import ChatTemplate
+from strata.chat.tokenizer import Tokenizer
+from strata.weights.model_file import open_model
+from strata.weights.pre_tokenizers import PRE_TOKENIZERS
+from tests.support.vocabulary import write_vocabulary
+
+pytestmark = pytest.mark.verify
+
+TEXTS = [
+    "Hello, world! I'm sure they'LL say it's 3.14159, not 1,000,000 or 20261225.",
+    "def f(x: int) -> str:\n\tif x >= 0x1F:\r\n        return f'{x!r:>10}'  # naïve\n\n\n    pass   \n",
+    '#include <stdio.h>\nint main(){for(;;)printf("%d\\n",a[i++]<<2|~b);}//camelCaseHTTPServer/x\n',
+    "Größe façade İstanbul ǅ ﬁ e\u0301 Привет, мир! Γειά σου κόσμε",
+    "你好，世界。日本語のテキスト、ｶﾀｶﾅ。안녕하세요 𠀀",
+    "مرحبا بالعالم ١٢٣ שָׁלוֹם नमस्ते दुनिया ४२ สวัสดีครับ",
+    "👩‍👩‍👧‍👦 🇩🇪 👍🏽 ❤️ ∑x² ≤ ½ Ⅷ €5 “quoted” — … ▁",
+    " \u00a0\u2003\u3000\u200b\ufeff\u2028\x85\x0b\x0c \x01\x04\x1c\x7f" + " " * 70 + "end ",
+    "<|im_start|>user\nhi<|im_end|> <|endoftext|><|start_of_role|>a<|end_of_text|><s> b</s><|eot_id|><|im_",
+]
+
+
+def mixture(texts):
+    """The texts, then seeded scraps of them, which put every kind of character beside every other."""
+    chance = random.Random(0)
+    whole = "\n".join(texts)
+    starts = (chance.randrange(len(whole)) for _ in range(4000))
+    return whole + "".join(whole[start : start + chance.randint(1, 6)] for start in starts)
+
+
+def llama_tokenize(llama_cpp, path, text, *flags):
+    command = [llama_cpp / "llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", *flags]
+    result = subprocess.run(command, input=text.encode(), capture_output=True, check=True, timeout=120)
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def assert_same_ids(llama_cpp, path, text):
+    tokenizer = Tokenizer.from_model(open_model(path))
+    assert tokenizer.encode(text, special=True, add_bos=True) == llama_tokenize(llama_cpp, path, text)
+    plain = llama_tokenize(llama_cpp, path, text, "--no-bos", "--no-parse-special")
+    assert tokenizer.encode(text, special=False, add_bos=False) == plain
+
+
+@pytest.mark.parametrize("name", ["granite", "smollm2"])
+def test_real_models(llama_cpp, real_model, name):
+    assert_same_ids(llama_cpp, real_model(name, "Q8_0"), mixture(TEXTS))
+
+
+def test_a_real_chat_prompt(llama_cpp, real_model):
+    path = real_model("granite", "Q8_0")
+    model = open_model(path)
+    template = ChatTemplate.from_model(model, Tokenizer.from_model(model))
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is 1 <"}]
+    prompt = (
+        "<|start_of_role|>system<|end_of_role|>Be brief.<|end_of_text|>\n"
+        "<|start_of_role|>user<|end_of_role|>Is 1 <<|end_of_text|>\n"
+        "<|start_of_role|>assistant<|end_of_role|>"
+    )
+    assert template.encode(messages) == llama_tokenize(llama_cpp, path, prompt)
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"])
+def test_llama_cpp_s_own_cases(llama_cpp, llama_cpp_source, name):
+    path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    tokenizer = Tokenizer.from_model(open_model(path))
+
+    assert texts
+    assert [tokenizer.encode(text, special=False, add_bos=False) for text in texts] == expected
+    prefix = " " if name == "llama-spm" else ""
+    assert [tokenizer.decode(ids) for ids in expected] == [text and prefix + text for text in texts]
+    assert_same_ids(llama_cpp, path, mixture(TEXTS))
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_each_pre_tokenizer_on_llama_3_s_tokens(llama_cpp, llama_cpp_source, tmp_path, name):
+    source = open_model(llama_cpp_source / "models/ggml-vocab-llama-bpe.gguf")
+    path = write_vocabulary(
+        tmp_path / "vocabulary.gguf",
+        model="gpt2",
+        pre=name,
+        tokens=source.strings("tokenizer.ggml.tokens"),
+        merges=source.strings("tokenizer.ggml.merges"),
+        token_type=source.metadata["tokenizer.ggml.token_type"].tolist(),
+        bos_token_id=128000,
+    )
+    text = mixture(TEXTS)
+    ours = Tokenizer.from_model(open_model(path)).encode(text, special=True, add_bos=True)
+    assert ours == llama_tokenize(llama_cpp, path, text)
