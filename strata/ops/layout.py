@@ -21,7 +21,9 @@ class Layout:
     so that the barriers between commands can be derived from their allocations alone.
     """
 
-    def __init__(self, programs: Iterable[Sequence[Command]], others: Iterable[Storage], arena_bytes: int) -> None:
+    def __init__(
+        self, programs: Iterable[Sequence[Command]], others: Iterable[Storage], arena_bytes: int
+    ) -> None:
         """`programs` run one at a time and so share their scratch. It packs best with the largest first."""
         self.allocations: list[Allocation] = []
         self.places: dict[Storage, tuple[Allocation, int]] = {}  # with the offset

@@ -78,7 +78,9 @@ def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Pl
     if load.expert_cache is None:
         # Rounding a pool up to one slot must not overdraw.
         spare = sum({shelf.slot_bytes for shelf in shelves.values()})
-        budget = room.free_bytes - layout.nbytes(Kind.CONSTANT, Kind.STATE, Kind.SCRATCH) - upload.DEVICE_BYTES
+        budget = (
+            room.free_bytes - layout.nbytes(Kind.CONSTANT, Kind.STATE, Kind.SCRATCH) - upload.DEVICE_BYTES
+        )
         budget -= spare
     else:
         budget = load.expert_cache * max((shelf.slot_bytes for shelf in shelves.values()), default=0)

@@ -50,7 +50,9 @@ class Mailbox:
 
 
 class Programs:
-    def __init__(self, model: Architecture, target: Target, context: int, sequences: int, prefill: int) -> None:
+    def __init__(
+        self, model: Architecture, target: Target, context: int, sequences: int, prefill: int
+    ) -> None:
         self.table_entries = divide_up(context, PAGE)  # of one sequence
         self.pages = sequences * self.table_entries
         self.prefill = prefill

@@ -1,0 +1,133 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.products import embed, project
+from strata.ops.records import ROW
+from strata.ops.routing import route, run_experts
+from strata.ops.weights import Experts
+from strata.weights.types import BY_NAME
+from tests.support.blocks import meaning
+from tests.support.devices import DEVICES
+from tests.support.rig import error, given, given_rows
+
+FLOAT32 = 1e-5  # what rounding in float32 explains
+EIGHT_BITS = 0.015  # normal values, rounded to 8 bits in spans of 32, move by about 0.005
+
+
+def width_of(name, blocks):
+    return blocks * max(BY_NAME[name].block_weights, 32)
+
+
+def exact_in_8_bits(rng, rows, width):
+    """Rounding leaves these alone, so a single wrong weight shows."""
+    codes = rng.integers(-127, 128, (rows, width // 32, 32))
+    np.put_along_axis(codes, rng.integers(0, 32, (rows, width // 32, 1)), 127, axis=2)
+    return (codes * rng.choice([-2, -1, 0.5, 1], (rows, width // 32, 1))).reshape(rows, width)
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+async def test_products_at_awkward_sizes(rig, rng, name):
+    for outputs, blocks, rows, live, prompt in [
+        (37, 1, 1, 1, False),
+        (83, 19, 1, 1, False),
+        (277, 3, 8, 5, False),
+        (45, 5, 21, 19, True),
+    ]:
+        slab, data = rig.slab(rng, name, outputs, width_of(name, blocks))
+        step = rig.step(rows, live, prompt)
+        x, values = rig.as_input(step, exact_in_8_bits(rng, rows, slab.columns))
+        (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
+        assert error(y[:live], values[:live] @ meaning(data, name).T) < FLOAT32
+
+
+@pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
+async def test_only_quantised_weights_round_their_input(rig, rng, name):
+    slab, data = rig.slab(rng, name, 200, 1024)
+    step = rig.step(8)
+    x, values = rig.as_input(step, rng.normal(size=(8, 1024)))
+    (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
+    assert error(y, values @ meaning(data, name).T) < (FLOAT32 if name == "F16" else EIGHT_BITS)
+
+
+@pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K"])
+async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng, name):
+    slab, _ = rig.slab(rng, name, 50, 2304)
+    values, results = rng.normal(size=(8, 2304)), []
+    for rows in (values, values[5:6]):
+        step = rig.step(len(rows))
+        results += await rig.run(step, *project(step, rig.as_input(step, rows)[0], rig.matrix(slab)))
+    assert np.array_equal(results[0][5], results[1][0])
+
+
+async def test_a_stack_may_mix_types(rig, rng):
+    parts = [("Q4_K", 48), ("Q4_K", 21), ("Q6_K", 33), ("F16", 7)]
+    slabs, data = zip(*(rig.slab(rng, name, rows, 512) for name, rows in parts), strict=True)
+    step = rig.step(8, 3)
+    x, values = rig.as_input(step, exact_in_8_bits(rng, 8, 512))
+    results = await rig.run(step, *project(step, x, rig.matrix(*slabs)))
+    for y, weights, (name, _) in zip(results, data, parts, strict=True):
+        assert error(y[:3], values[:3] @ meaning(weights, name).T) < FLOAT32
+
+
+async def test_a_matrix_larger_than_an_upload_lane(rig, rng):
+    slab, data = rig.slab(rng, "Q8_0", 9001, 1024)
+    step = rig.step(1)
+    x, values = rig.as_input(step, exact_in_8_bits(rng, 1, 1024))
+    (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
+    assert error(y, values @ meaning(data, "Q8_0").T) < FLOAT32
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+async def test_embedding(rig, rng, name):
+    slab, data = rig.slab(rng, name, 37, width_of(name, 9))
+    records = np.zeros(6, ROW)
+    records["token"] = tokens = [36, 0, 17, 16, 15, 36]
+    step = rig.step(6)
+    output = step.new_rows("embedded", slab.columns)
+    embed(step, given(records), rig.matrix(slab), output, 12.0)
+    (y,) = await rig.run(step, output)
+    assert error(y, 12 * meaning(data, name)[tokens]) < 1e-6
+
+
+@pytest.mark.parametrize(("rows", "live", "prompt"), [(1, 1, False), (8, 7, False), (90, 83, True)])
+@pytest.mark.parametrize("names", [("F16", "F16", "F32"), ("Q4_K", "Q4_K", "Q8_0")], ids="-".join)
+async def test_routed_experts(rig, rng, names, rows, live, prompt):
+    count, chosen, width, hidden = 11, 3, 256, 96
+    shapes = [(hidden, width), (hidden, width), (width, hidden)]
+    made = [rig.slab(rng, name, *shape, count) for name, shape in zip(names, shapes, strict=True)]
+    gate, up, down = (
+        meaning(data, name).reshape(count, slab.rows, -1)
+        for (slab, data), name in zip(made, names, strict=True)
+    )
+    experts = Experts(0, count, *(slab for slab, _ in made))
+    # Expert 0 gets every row and expert 1 none.
+    logits = rng.normal(size=(rows, count)) + np.array([9, -9, *[0] * (count - 2)])
+
+    step = rig.step(rows, live, prompt)
+    x, values = rig.as_input(step, exact_in_8_bits(rng, rows, width))
+    output = run_experts(step, x, experts, route(step, given_rows(logits), experts, chosen))
+    (y,) = await rig.run(step, output, others=[rig.place(experts, rng.permutation(count).tolist())])
+
+    expected = []
+    for row, scores in zip(values[:live], logits, strict=False):
+        for expert in np.argsort(-scores)[:chosen]:
+            g = gate[expert] @ row
+            expected.append(down[expert] @ (g * (1 + np.tanh(g / 2)) / 2 * (up[expert] @ row)))
+    # Gated values have long tails, so 8 bits cost them more than they cost normal ones.
+    assert error(y[: live * chosen], np.array(expected)) < (FLOAT32 if names[0] == "F16" else 2 * EIGHT_BITS)
+
+
+@pytest.mark.skipif("cpu" not in DEVICES, reason="only the CPU has instruction sets")
+@pytest.mark.parametrize("isa", ["avx2", "portable"])
+def test_older_processors(isa):
+    """In another process, since the runtime fixes its target when it loads."""
+    chosen = "(awkward or routed or company) and (Q8_0 or Q4_K or Q6_K or F16)"
+    command = [sys.executable, "-m", "pytest", "-q", "-x", __file__, "-k", chosen]
+    env = os.environ | {"STRATA_CPU_ISA": isa, "STRATA_TEST_DEVICES": "cpu"}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+
+from strata.ops.program import Kind, Storage
+from strata.ops.records import JOB_ROWS
+from strata.ops.routing import route
+from strata.ops.rowwise import add, add_bias, gather, norm, swiglu
+from tests.support.rig import error, given, given_rows, given_vector
+
+FLOAT32 = 2e-6
+widths = pytest.mark.parametrize("width", [32, 96, 1056, 2592])
+
+
+@widths
+async def test_norm(rig, rng, width):
+    x, weights = rng.normal(0, 0.01, (5, width)), rng.normal(1, 0.3, width)
+    step = rig.step(5, 4)
+    (y,) = await rig.run(step, norm(step, given_rows(x), given_vector(weights), 1e-5))
+    assert error(y[:4], (weights * x / np.sqrt(np.mean(x**2, axis=1, keepdims=True) + 1e-5))[:4]) < FLOAT32
+    assert np.isnan(y[4]).all()
+
+
+@widths
+async def test_swiglu(rig, rng, width):
+    both = rng.normal(0, 3, (6, 2 * width))
+    both[:, :2] = -200, 200
+    step, rows = rig.step(3), given_rows(both, fan_out=2)
+    (y,) = await rig.run(step, swiglu(step, rows.columns(0, width), rows.columns(width, width)))
+    gate, up = np.split(both, 2, axis=1)
+    assert error(y, gate / (1 + np.exp(-gate)) * up) < FLOAT32
+
+
+@widths
+async def test_adding_shares_and_biases(rig, rng, width):
+    x, terms, bias = rng.normal(size=(4, width)), rng.normal(size=(4, 3, width)), rng.normal(size=width)
+    shares = rng.random((4, 3))
+    step, target = rig.step(4, 3), given_rows(x)
+    add(step, target, given_rows(terms, fan_out=3), 0.22, given(shares, np.float32))
+    add_bias(step, target, given_vector(bias))
+    (y,) = await rig.run(step, target)
+    x[:3] += (0.22 * np.einsum("rt,rtw->rw", shares, terms) + bias)[:3]
+    assert error(y, x) < FLOAT32
+
+
+@widths
+async def test_gather(rig, rng, width):
+    x = rng.normal(size=(9, width)).astype(np.float32)
+    step = rig.step(3)
+    (y,) = await rig.run(step, gather(step, given_rows(x), given([8, 0, 8], np.uint32)))
+    assert np.array_equal(y, x[[8, 0, 8]])
+
+
+class _Experts:
+    def __init__(self, count):
+        self.count = count
+        self.slots = Storage("slots", 8 * count, Kind.STATE)
+
+
+@pytest.mark.parametrize(("count", "chosen"), [(1, 1), (5, 5), (32, 8), (67, 3), (512, 10)])
+@pytest.mark.parametrize(("rows", "live"), [(1, 1), (8, 3), (77, 70)])
+async def test_routing_prefers_the_lowest_id_and_gives_every_pair_a_job(rig, rng, count, chosen, rows, live):
+    logits = rng.normal(0, 2, (rows, -(-count // 16) * 16)).round(1).astype(np.float32)  # with ties
+    logits[:, count:] = 99
+    step = rig.step(rows, live, prompt=rows > JOB_ROWS)
+    found = route(step, given_rows(logits).columns(0, count), _Experts(count), chosen)
+    ids, shares, jobs = await rig.run(
+        step, (found.ids, "<u4"), (found.shares, "<f4"), (found.jobs.records, "<u4")
+    )
+
+    best = np.argsort(-logits[:live, :count], axis=1, kind="stable")[:, :chosen]
+    weights = np.exp(np.take_along_axis(logits[:live].astype(np.float64), best, axis=1))
+    assert np.array_equal(ids[: best.size], best.ravel())
+    assert (
+        error(shares[: best.size].reshape(best.shape), weights / weights.sum(axis=1, keepdims=True)) < FLOAT32
+    )
+    jobs = jobs.reshape(found.jobs.count, -1).tolist()
+    assigned = sorted((pair, expert) for expert, size, *pairs in jobs for pair in pairs[:size])
+    assert assigned == list(enumerate(best.ravel().tolist()))
+
+
+async def test_routing_stays_in_range_whatever_the_logits(rig):
+    logits = np.array([[np.nan] * 16, [-np.inf] * 16, [np.inf, -np.nan] * 8], np.float32)
+    step = rig.step(3)
+    (ids,) = await rig.run(step, (route(step, given_rows(logits).columns(0, 9), _Experts(9), 4).ids, "<u4"))
+    assert ids.max() < 9
+    assert [len(set(row)) for row in ids.reshape(3, 4).tolist()] == [4, 4, 4]

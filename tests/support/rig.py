@@ -1,0 +1,130 @@
+"""Runs operations on a device, outside any model."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+from strata.bridge.select import open_device
+from strata.experts.upload import Piece, Uploader, pieces_of
+from strata.ops.binding import Binding
+from strata.ops.kernels import Kernels
+from strata.ops.layout import Layout
+from strata.ops.products import pack_kernel
+from strata.ops.program import Copy, Kind, Launch, Storage, storages, transfers
+from strata.ops.rowwise import norm
+from strata.ops.step import Rows, Step
+from strata.ops.weights import Matrix, Slab
+from strata.weights.direct import DirectReader
+from strata.weights.types import BY_NAME
+from tests.support import blocks
+
+DEADLINE = 120
+
+
+def given(values, dtype=None):
+    data = np.ascontiguousarray(values, dtype).tobytes()
+    return Storage("given", len(data), Kind.STATE, data).at()
+
+
+def given_rows(values, fan_out=1):
+    return Rows(given(values, np.float32), values.shape[-1], values.shape[-1], fan_out)
+
+
+def given_vector(values):
+    return SimpleNamespace(storage=given(values, np.float32).storage)
+
+
+def error(actual, expected):
+    """The worst row's distance, relative to its length. NaN passes no comparison."""
+    assert actual.shape == expected.shape
+    return np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
+
+
+class Rig:
+    def __init__(self, spec, folder):
+        self.device = open_device(spec)
+        self.kernels = Kernels(self.device)
+        self.target = self.kernels.target
+        self._reader = DirectReader(deadline=DEADLINE)
+        self._uploader = Uploader(self.device, self.kernels, self._reader, DEADLINE)
+        self._folder = folder
+        self._files = 0
+        self._stacks = {}  # what to upload into each storage
+
+    def close(self):
+        self._reader.__exit__()
+        self.device.close()
+
+    def step(self, rows, live=None, prompt=False):
+        return Step(self.target, rows, given([rows if live is None else live], np.uint32), prompt=prompt)
+
+    def slab(self, rng, name, rows, columns, experts=1):
+        """Random weights in a file, at an offset that no page starts at, and their values."""
+        data = blocks.random_bytes(rng, name, experts * rows, columns)
+        self._files += 1
+        path = self._folder / f"{self._files}.bin"
+        path.write_bytes(bytes(96) + data.tobytes())
+        slab = Slab(path, 96, BY_NAME[name], columns, rows, data.nbytes // experts)
+        return slab, data
+
+    def matrix(self, *slabs):
+        matrix = Matrix("matrix", slabs)
+        self._stacks[matrix.storage] = lambda binding: pieces_of(matrix, binding.buffer(matrix.storage.at()))
+        return matrix
+
+    def place(self, experts, present):
+        """Gives these experts slots, in this order. Returns the storage that holds them."""
+        arena = Storage("slots", len(present) * experts.slot_bytes, Kind.CONSTANT)
+
+        def pieces(binding):
+            table = np.zeros(experts.count, np.uint64)
+            for index, expert in enumerate(present):
+                slot = binding.buffer(arena.at(index * experts.slot_bytes, experts.slot_bytes))
+                table[expert] = slot.address
+                yield from pieces_of(experts.gate_up, slot, expert) + pieces_of(experts.down, slot, expert)
+            yield Piece(table.tobytes(), binding.buffer(experts.slots.at()))
+
+        self._stacks[arena] = pieces
+        return arena
+
+    def as_input(self, step, values):
+        """The rows as a product's input, each scaled to a mean square of 1, and their values."""
+        x = norm(step, given_rows(values), given_vector(np.ones(values.shape[1])), 0.0)
+        return x, values / np.sqrt(np.mean(values**2, axis=1, keepdims=True))
+
+    async def bind(self, commands, others=()):
+        """Scratch memory starts as NaN, so whatever is read must have been written."""
+        launches = (command for command in transfers(commands) if isinstance(command, Launch))
+        await self.kernels.build([pack_kernel(self.target), *(launch.kernel for launch in launches)])
+        binding = Binding(self.device, self.kernels, Layout([commands], others, 1 << 30))
+        poison = self.device.compute.new_list("poison")
+        for storage in storages(commands):
+            if storage.kind is Kind.SCRATCH:
+                poison.fill(binding.buffer(storage.at()), 0xFF)
+                poison.barrier()
+        poison.close()
+        await self.submit(poison)
+        pieces = [Piece(data, buffer) for data, buffer in binding.contents()]
+        for storage in {*storages(commands), *others} & self._stacks.keys():
+            pieces += self._stacks[storage](binding)
+        await self._uploader.upload(pieces, lambda _: None)
+        return binding
+
+    async def submit(self, commands):
+        await self.device.compute.submit([commands]).wait(DEADLINE)
+
+    async def run(self, step, *wanted, others=()):
+        """Rows come back as float32 [rows][width], and a (region, dtype) as a flat array."""
+        regions = [item.floats if isinstance(item, Rows) else item[0] for item in wanted]
+        copies = [Copy(Storage("result", region.nbytes, Kind.HOST).at(), region) for region in regions]
+        binding = await self.bind([*step.commands, *copies], others)
+        await self.submit(binding.record("test", [*step.commands, *copies]))
+        results = []
+        for item, copy in zip(wanted, copies, strict=True):
+            data = bytes(binding.view(copy.target))
+            if isinstance(item, Rows):
+                shape = step.rows * item.fan_out, item.width
+                results.append(np.ndarray(shape, np.float32, data, strides=(4 * item.stride, 4)))
+            else:
+                results.append(np.frombuffer(data, item[1]))
+        return results
