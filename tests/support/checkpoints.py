@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.support.vocabulary import CHAT_TEMPLATE, CONTROL_TOKENS, vocabulary
 
-VOCAB, WIDTH, INNER, HEAD, HEADS, KV_HEADS, EXPERTS, LAYERS = 320, 64, 96, 16, 4, 2, 3, 2
+VOCAB, WIDTH, INNER, HEAD, HEADS, KV_HEADS, EXPERTS, LAYERS = 320, 128, 96, 32, 4, 2, 3, 2
 
 _CONFIGS = {
     "llama": {"architectures": ["LlamaForCausalLM"]},
@@ -22,7 +22,7 @@ _CONFIGS = {
     "qwen3moe": {
         "architectures": ["Qwen3MoeForCausalLM"],
         "num_experts": EXPERTS,
-        "intermediate_size": 128,
+        "intermediate_size": 160,
         "moe_intermediate_size": INNER,
         "norm_topk_prob": True,
     },
@@ -50,7 +50,8 @@ def write_checkpoint(folder, kind, **settings):
     write_json(folder / "tokenizer.json", tokenizer_json())
     write_json(folder / "tokenizer_config.json", {"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE})
     random = np.random.default_rng(0)
-    weights = {f"{name}.weight": random.standard_normal(shape, np.float32) for name, shape in _shapes(kind)}
+    shapes = _shapes(kind, settings.get("vocab_size", VOCAB))
+    weights = {f"{name}.weight": random.standard_normal(shape, np.float32) for name, shape in shapes}
     write_safetensors(folder / "model.safetensors", weights)
     return weights
 
@@ -85,12 +86,12 @@ def tokenizer_json():
     }
 
 
-def _shapes(kind):
-    yield "model.embed_tokens", (VOCAB, WIDTH)
+def _shapes(kind, vocab):
+    yield "model.embed_tokens", (vocab, WIDTH)
     for layer in range(LAYERS):
         yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in _layer_shapes(kind))
     yield "model.norm", (WIDTH,)
-    yield "lm_head", (VOCAB, WIDTH)
+    yield "lm_head", (vocab, WIDTH)
 
 
 def _layer_shapes(kind):
