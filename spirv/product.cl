@@ -3,9 +3,7 @@
 // Dense: job j is rows j * ROWS onwards of `matrix`. Routed: `jobs` is set, and the matrix lies
 // `offset` bytes into the slot that `slots` gives for the job's expert; an expert with no slot is
 // left for a later launch. A pair's output row is the pair, and its input row is pair / fan_out.
-#ifdef CPU
 #define WHOLE_TILE
-#endif
 #include "multiply.h"
 
 #define PREFETCH_BYTES 2048
@@ -31,6 +29,8 @@ KERNEL void product(global float *restrict output, global const uchar *restrict 
     uint starts[JOB_ROWS];
     EACH_ROW(r, count) starts[r] = OUTPUT_ROW(r) / fan_out * blocks * (BLOCK_SPANS * INPUT_WORDS);
     Real sums[JOB_ROWS];
+#define MULTIPLY(b, row)                                                                           \
+    multiply_block(sums, block_of(bytes, blocks, b, row), input + (b) * (BLOCK_SPANS * INPUT_WORDS), starts, count)
 
 #ifdef CPU
     // A work-item streams through its tiles, 16 rows of the matrix to a vector.
@@ -40,25 +40,25 @@ KERNEL void product(global float *restrict output, global const uchar *restrict 
         ROLLED for (uint b = 0; b < blocks; b++) {
             UNROLL for (uint line = 0; line < TILE * BLOCK_BYTES; line += 64)
                 fetch_early(bytes + b * (TILE * BLOCK_BYTES) + PREFETCH_BYTES + line);
-            global const uint *x = input + b * (BLOCK_SPANS * INPUT_WORDS);
-            multiply_block(sums, block_of(bytes, blocks, b, 0), x, starts, count);
+            MULTIPLY(b, 0);
         }
         EACH_ROW(r, count) AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile] = sums[r];
     }
 #else
     // A lane owns a row of the matrix, and `slices` runs of 16 lanes share a tile's blocks.
     local float partial[JOB_ROWS][GPU_TEAM];
-    uint lane = MEMBER % TILE, slice = MEMBER / TILE % slices;
-    uint tile = GRID(0) * team_tiles + MEMBER / TILE / slices;
+    uint lane = RUN_LANE, slice = RUN % slices, tile = GRID(0) * team_tiles + RUN / slices;
     global const uchar *bytes = tile_of(matrix, tile, blocks);
     EACH(r, JOB_ROWS, ROWS) sums[r] = 0;
     if (tile < tiles) {
         // Small blocks are unrolled to keep as many loads in flight as one large block does.
         enum { DEPTH = BLOCK_WORDS <= 8 ? 4 : 1 };
-        _Pragma("unroll DEPTH") for (uint b = slice; b < blocks; b += slices) {
-            global const uint *x = input + b * (BLOCK_SPANS * INPUT_WORDS);
-            multiply_block(sums, block_of(bytes, blocks, b, lane), x, starts, count);
+        uint b = slice;
+        if (DEPTH > 1 && ROWS == 1) {
+            ROLLED for (; b + (DEPTH - 1) * slices < blocks; b += DEPTH * slices)
+                UNROLL for (uint i = 0; i < DEPTH; i++) MULTIPLY(b + i * slices, lane);
         }
+        ROLLED for (; b < blocks; b += slices) MULTIPLY(b, lane);
     }
     EACH_ROW(r, count) partial[r][MEMBER] = sums[r];
     team_sync();

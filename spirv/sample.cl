@@ -20,7 +20,8 @@ typedef struct {
         if (field.best - field.tops[chunk] <= (limit))                                             \
             for (uint token = chunk * CHUNK + MEMBER % CHUNK_LANES; token < (chunk + 1) * CHUNK;   \
                  token += CHUNK_LANES)                                                             \
-                for (float gap = field.best - field.logits[token]; gap <= (limit); gap = INFINITY)
+                for (float gap = field.best - field.logits[token], once = 1; once; once = 0)       \
+                    if (gap <= (limit))
 
 INLINE Field survey(global const float *logits, global const float *tops, uint chunks, local ulong *space) {
     float best = -FLT_MAX;

@@ -81,20 +81,24 @@ INLINE Whole dot_words(Word *codes, global const uint *input, uint first, uint c
 
 #endif
 
-INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
-    UNROLL for (uint span = 0; span < BLOCK_SPANS; span++) {
-        Codes c = decode(block, span);
-        EACH_ROW(r, count) {
-            global const uint *x = input + starts[r] + span * SPAN_WORDS;
-            float4 header = *(global const float4 *)x;
-            UNROLL for (uint h = 0; h < SCALES; h++) {
-                Whole whole = dot_words(c.codes, x + SPAN_HEADER, h * 4, 8 / SCALES);
-                sums[r] = fma(c.scale[h] * header.x, CAST(whole, Real), sums[r]);
-                Real total = header[SCALES == 1 ? 3 : 1 + h];
-                if (!SIGNED || RAISED) sums[r] = fma(SIGNED ? -128 * c.scale[h] : -c.offset[h], total, sums[r]);
-            }
+INLINE void multiply_span(Real *sums, Codes c, global const uint *input, uint *starts, uint count) {
+    EACH_ROW(r, count) {
+        global const uint *x = input + starts[r];
+        float4 header = *(global const float4 *)x;
+        UNROLL for (uint h = 0; h < SCALES; h++) {
+            Whole whole = dot_words(c.codes, x + SPAN_HEADER, h * 4, 8 / SCALES);
+            sums[r] = fma(c.scale[h] * header.x, CAST(whole, Real), sums[r]);
+            Real total = header[SCALES == 1 ? 3 : 1 + h];
+            if (!SIGNED || RAISED) sums[r] = fma(SIGNED ? -128 * c.scale[h] : -c.offset[h], total, sums[r]);
         }
     }
+}
+
+INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
+#define MULTIPLY_SPAN(span) multiply_span(sums, decode(block, span), input + span * SPAN_WORDS, starts, count)
+    // A whole block for eight rows needs more registers than an A770 has.
+    if (TEAM > 1 && ROWS > 1) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
+    else UNROLL for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
 }
 
 #endif

@@ -22,8 +22,11 @@ INLINE int dot4(uint a, uint b, int sum) {
     return sum;
 }
 
-INLINE uint stream_word(global const uint *address) {
-    return __nvvm_ldg_ui((const uint *)(ulong)address);
+#define RUN ((uint)__nvvm_read_ptx_sreg_tid_x() / 16)
+#define RUN_LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 16)
+
+INLINE uint run_word(global const uint *words) {
+    return __nvvm_ldg_ui((const uint *)(ulong)(words + RUN_LANE));
 }
 
 // In assembly because LLVM 15's back end fails on vectors of half.

@@ -14,7 +14,8 @@
 
 #define TILE 16
 
-#ifdef WHOLE_TILE
+// With WHOLE_TILE, a CPU vector or a GPU run reads all of a tile's rows at once.
+#if defined(WHOLE_TILE) && defined(CPU)
 typedef uint16 Word;
 typedef int16 Whole;
 typedef float16 Real;
@@ -31,21 +32,22 @@ typedef ushort Short;
 typedef struct {
     global const uint *words;
     global const ushort *lone;
+    uint row;
 } Block;
 
 // The block's word `index`, counted without its lone field.
 INLINE Word word(Block block, uint index) {
-#if defined(WHOLE_TILE)
+#if !defined(WHOLE_TILE)
+    return block.words[index * TILE + block.row];
+#elif defined(CPU)
     typedef Word Loose __attribute__((aligned(32)));
     return *(global const Loose *)(block.words + index * TILE);
-#elif defined(CPU)
-    return block.words[index * TILE];
 #else
-    return stream_word(block.words + index * TILE);
+    return run_word(block.words + index * TILE);
 #endif
 }
 
-INLINE Real lone_half(Block block) { return from_half(*(global const Short *)block.lone); }
+INLINE Real lone_half(Block block) { return from_half(*(global const Short *)(block.lone + block.row)); }
 INLINE Real low_half(Word w) { return from_half(CAST(w, Short)); }
 INLINE Real high_half(Word w) { return low_half(w >> 16); }
 INLINE Real real(Word w) { return CAST(__builtin_astype(w, Whole), Real); }
@@ -83,5 +85,5 @@ INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint b
 
 INLINE Block block_of(global const uchar *tile, uint blocks, uint index, uint row) {
     global const uint *words = (global const uint *)(tile + blocks * (TILE * (BLOCK_BYTES % 4)));
-    return (Block){words + index * (BLOCK_WORDS * TILE) + row, (global const ushort *)tile + index * TILE + row};
+    return (Block){words + index * (BLOCK_WORDS * TILE), (global const ushort *)tile + index * TILE, row};
 }

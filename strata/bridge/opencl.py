@@ -122,18 +122,20 @@ class Runtime:
         return _number(self.info("clGetKernelWorkGroupInfo", kernel, self._device, _KERNEL_LOCAL_MEM_SIZE))
 
     def _finish(self, program: c_void_p) -> "Program":
-        if self.cl.clBuildProgram(program, 1, byref(self._device), b"", None, None):
-            log = _text(self.info("clGetProgramBuildInfo", program, self._device, _PROGRAM_BUILD_LOG))
+        failed = self.cl.clBuildProgram(program, 1, byref(self._device), b"", None, None)
+        log = _text(self.info("clGetProgramBuildInfo", program, self._device, _PROGRAM_BUILD_LOG))
+        if failed:
             self.call("clReleaseProgram", program)
             raise BuildError(log)
-        return Program(self, program)
+        return Program(self, program, log)
 
     def _device_info(self, key: int) -> bytes:
         return self.info("clGetDeviceInfo", self._device, key)
 
 
 class Program:
-    def __init__(self, runtime: Runtime, handle: c_void_p) -> None:
+    def __init__(self, runtime: Runtime, handle: c_void_p, log: str) -> None:
+        self.log = log
         self._runtime = runtime
         self._handle = handle
 

@@ -10,6 +10,7 @@ from strata.bridge.backend import Allocation, BuildError, Command, Launch, Queue
 from strata.bridge.cpu import CpuBackend
 from strata.bridge.opencl import Program
 from strata.bridge.reflect import Reflection
+from strata.bridge.sim.build_log import unvectorised_kernels
 from strata.bridge.sim.cards import Card
 from strata.bridge.sim.ordering import Ordering
 from strata.bridge.sim.phases import split
@@ -81,7 +82,15 @@ class SimBackend:
     def build(self, spirv: bytes, constants: Mapping[int, int]) -> SimProgram:
         reflection = Reflection(spirv)
         self._check_module(reflection)
-        return SimProgram(self._engines.ordering, self._cpu.build(spirv, constants), spirv, reflection)
+        inner = self._cpu.build(spirv, constants)
+        for name in unvectorised_kernels(inner):
+            if reflection.kernels[name].crosses_lanes:
+                inner.close()
+                raise BuildError(
+                    f"the CPU runtime cannot vectorise {name}, so its sub-groups would compute wrong values "
+                    "here, though not on a card; simplify its control flow"
+                )
+        return SimProgram(self._engines.ordering, inner, spirv, reflection)
 
     def load(self, binary: bytes) -> SimProgram:
         spirv, code = msgspec.msgpack.decode(binary, type=tuple[bytes, bytes])
