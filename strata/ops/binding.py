@@ -50,7 +50,7 @@ class Recorder:
 
 
 class Binding:
-    """Allocates a layout. The memory lasts as long as the device."""
+    """Allocates a layout."""
 
     def __init__(self, device: Device, kernels: Kernels, layout: Layout) -> None:
         self._device = device
@@ -60,6 +60,11 @@ class Binding:
             part: (device.alloc_host if part.kind is Kind.HOST else device.alloc)(part.nbytes, part.name)
             for part in layout.allocations
         }
+
+    def free(self) -> None:
+        """Only after the fence of the last list that uses it."""
+        for buffer in self._buffers.values():
+            self._device.free(buffer)
 
     def buffer(self, region: Region) -> Buffer:
         allocation, offset = self._places[region.storage]

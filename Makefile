@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# For `make serve`: a GGUF path or hf:OWNER/REPO[:QUANT], and flags of strata-serve.
+MODEL ?=
+FLAGS ?=
+# Where `make verify` keeps its models. It also needs LLAMA_CPP_BIN and LLAMA_CPP_SOURCE.
+export STRATA_VERIFY_MODELS ?= $(HOME)/.cache/strata/verify
+
+.PHONY: serve test lint check-toolchain verify kernels ptx
+
+serve: .venv/.runtime
+	$(BIN)/strata-serve $(MODEL) $(FLAGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-toolchain: .venv/.dev
+	$(BIN)/python -m tools.build_kernels --check
+	$(BIN)/python -m tools.toolchain
+	$(BIN)/pytest -q -m toolchain
+
+verify: .venv/.dev
+	$(BIN)/pytest -q -s -m verify
+	$(BIN)/python -m tools.bench_peer "$(LLAMA_CPP_BIN)/llama-bench" \
+		"$(STRATA_VERIFY_MODELS)/granite-Q4_K_M.gguf" "$(STRATA_VERIFY_MODELS)/granite-Q8_0.gguf"
+
+kernels:
+	$(PYTHON) -m tools.build_kernels
+
+ptx:
+	$(PYTHON) -m tools.build_kernels --ptx
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Strata needs Python 3.11 or newer: try `make PYTHON=python3.11`")'
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[dev,cuda]'
+	touch $@ .venv/.runtime

@@ -1,0 +1,43 @@
+"""Where experts lie, and how a prompt is cut, must not change an answer."""
+
+import random
+
+import numpy as np
+import pytest
+
+import strata
+from tests.support import tiny_model
+from tests.support.answers import answer, greedy, prompt_logprobs
+from tests.support.devices import DEVICES
+
+PROMPT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=75)
+EXPERTS = tiny_model.LAYERS * tiny_model.EXPERTS
+devices = pytest.mark.parametrize("device", DEVICES)
+
+
+@devices
+async def test_a_small_cache_gives_the_bits_of_a_full_one(tmp_path, device):
+    path = tiny_model.write(tmp_path / "model.gguf", "granitemoe", quant="Q8_0")
+    answers = {}
+    for slots in (EXPERTS, EXPERTS // 4, 1):
+        async with strata.Engine.open(path, device=device, expert_cache=slots) as engine:
+            assert engine.info.expert_slots == slots
+            answers[slots], done = await answer(engine, PROMPT, 40, temperature=1, seed=5)
+            assert (done.expert_loads > 0) == (slots < EXPERTS)
+    assert answers[EXPERTS] == answers[EXPERTS // 4] == answers[1]
+    assert len({token.id for token in answers[1]}) > 10
+
+
+@devices
+@pytest.mark.parametrize("architecture", ["llama", "qwen3moe"])
+async def test_chunks_and_decode_differ_only_by_rounding(tmp_path, device, architecture):
+    path = tiny_model.write(tmp_path / "model.gguf", architecture)
+    async with strata.Engine.open(path, device=device) as engine:
+        tokens, _ = await greedy(engine, PROMPT[:50], 25)
+        text = PROMPT[:50] + [token.id for token in tokens]
+        whole = await prompt_logprobs(engine, text)
+        assert (await greedy(engine, PROMPT[:50], 25))[0] == tokens
+    async with strata.Engine.open(path, device=device, prefill=13) as engine:
+        chunked = await prompt_logprobs(engine, text)
+    assert np.allclose(whole, chunked, rtol=0, atol=0.01)
+    assert np.allclose(whole[49:], [token.logprob for token in tokens], rtol=0, atol=0.01)
