@@ -19,6 +19,8 @@ _OP_FUNCTION_CALL = 57
 _OP_LOAD = 61
 _OP_DECORATE = 71
 _OP_CONVERT_U_TO_PTR = 120
+# Group operations, their non-uniform forms, and Intel's shuffles and block transfers.
+_OPS_ACROSS_LANES = {*range(261, 272), *range(333, 367), *range(5571, 5577)}
 
 _MODE_LOCAL_SIZE = 17
 _MODE_SUBGROUP_SIZE = 35
@@ -43,6 +45,7 @@ class Signature:
     sub_group_size: int | None
     follows_addresses: bool  # it makes pointers that are not its arguments
     uses_xmx: bool
+    crosses_lanes: bool  # its work-items exchange values without going through memory
 
 
 @dataclasses.dataclass
@@ -51,6 +54,7 @@ class _Function:
     callees: set[int] = dataclasses.field(default_factory=set)
     modes: dict[int, tuple[int, ...]] = dataclasses.field(default_factory=dict)
     follows_addresses: bool = False
+    crosses_lanes: bool = False
 
 
 class Reflection:
@@ -114,6 +118,8 @@ class Reflection:
             function.follows_addresses |= operands[0] in self._stored_pointer_types
         elif opcode == _OP_CONVERT_U_TO_PTR:
             function.follows_addresses |= operands[0] in self._pointer_types
+        elif opcode in _OPS_ACROSS_LANES:
+            function.crosses_lanes = True
         elif opcode == _OP_FUNCTION_CALL:
             function.callees.add(operands[2])
         elif opcode == _OP_FUNCTION_PARAMETER:
@@ -133,6 +139,7 @@ class Reflection:
             sub_group_size=modes[_MODE_SUBGROUP_SIZE][0] if _MODE_SUBGROUP_SIZE in modes else None,
             follows_addresses=any(self._functions[key].follows_addresses for key in reached),
             uses_xmx=any("_matrix_mad_k" in self._imports.get(key, "") for key in reached),
+            crosses_lanes=any(self._functions[key].crosses_lanes for key in reached),
         )
 
 

@@ -14,6 +14,10 @@ Pointer = Any
 
 _T = TypeVar("_T")
 
+# Never reused, so a stale handle is caught. Shared by all drivers, as addresses would be: a loader
+# with two drivers takes equal handles for one object.
+_handles = itertools.count(0x1000, 0x10)
+
 
 class DriverObject:
     pass
@@ -33,12 +37,11 @@ class State:
         self.loss: str | None = None  # set once the caller has been told
         self._objects: dict[Handle, object] = {}
         self._parents: dict[int, Handle] = {}
-        self._handles = itertools.count(0x1000, 0x10)  # never reused, so a stale handle is caught
         self.driver = self.add(DriverObject())
         self.device = self.add(DeviceObject())
 
     def add(self, item: object, parent: Handle = None) -> int:
-        handle = next(self._handles)
+        handle = next(_handles)
         self._objects[handle] = item
         self._parents[handle] = parent
         return handle

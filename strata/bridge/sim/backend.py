@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -10,7 +11,6 @@ from strata.bridge.backend import Allocation, BuildError, Command, Launch, Queue
 from strata.bridge.cpu import CpuBackend
 from strata.bridge.opencl import Program
 from strata.bridge.reflect import Reflection
-from strata.bridge.sim.build_log import unvectorised_kernels
 from strata.bridge.sim.cards import Card
 from strata.bridge.sim.ordering import Ordering
 from strata.bridge.sim.phases import split
@@ -83,7 +83,8 @@ class SimBackend:
         reflection = Reflection(spirv)
         self._check_module(reflection)
         inner = self._cpu.build(spirv, constants)
-        for name in unvectorised_kernels(inner):
+        # The runtime makes sub-groups from vector lanes. Where it gives up, only its log tells.
+        for name in re.findall(r'Kernel "(\w+)" was not vectorized', inner.log):
             if reflection.kernels[name].crosses_lanes:
                 inner.close()
                 raise BuildError(
