@@ -64,6 +64,8 @@ class Module:
                 api.zeKernelSetIndirectAccess(handle, _INDIRECT)
             properties = new(ze.ze_kernel_properties_t)
             api.zeKernelGetProperties(handle, properties)
+            if spilled := properties.spillMemSize:
+                _log.warning("this driver spills %d bytes in %s, which may be slow: update it", spilled, name)
             self._kernels[name, indirect] = Kernel(handle, name, properties.numKernelArgs)
         return self._kernels[name, indirect]
 
@@ -90,14 +92,20 @@ class Module:
         try:
             self._api.zeModuleCreate(self._context, self._device, desc, module, log)
         except DeviceError as error:
-            text = self._fetch(self._api.zeModuleBuildLogGetString, log.value) if log.value else b""
-            if line := " ".join(text.rstrip(b"\0").decode(errors="replace").split()):
+            if log.value and (line := self._log_line(log.value)):
                 raise type(error)(f"{error}; build log: {line}") from None
             raise
         finally:
             if log.value:
                 self._api.zeModuleBuildLogDestroy(log)
         return module.value or 0
+
+    def _log_line(self, log: int) -> str:
+        try:
+            text = self._fetch(self._api.zeModuleBuildLogGetString, log)
+        except DeviceError as error:  # which must not hide the failure that the log was to explain
+            return str(error)
+        return " ".join(text.rstrip(b"\0").decode(errors="replace").split())
 
     @staticmethod
     def _fetch(function: Callable[..., bool], handle: int) -> bytes:

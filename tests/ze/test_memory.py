@@ -1,0 +1,73 @@
+"""Allocations, views, and host memory that direct reads can use."""
+
+import mmap
+
+import pytest
+
+from strata._errors import DeviceError
+from strata.ze import bindings as ze
+from tests.ze.exercise import COUNT, exercise
+from tests.ze.spy import Spy
+
+
+def test_host_memory_is_our_own_pages_imported(spy):
+    buffer = spy.open().alloc_host(100, "x")
+    assert (buffer.direct_io, buffer.address % mmap.PAGESIZE, len(buffer.view)) == (True, 0, 100)
+
+
+def refuse_imports(real, context, desc, *rest):
+    return ze.ZE_RESULT_ERROR_UNSUPPORTED_FEATURE if desc[0].pNext else real(context, desc, *rest)
+
+
+async def test_a_refused_import_is_reported_and_the_drivers_memory_is_used(spy, caplog):
+    spy.instead["zeMemAllocHost"] = refuse_imports
+    device = spy.open()
+    assert not device.alloc_host(100, "staging").direct_io
+    assert "the driver will not import 'staging'" in caplog.text
+    assert (await exercise(device))[:COUNT] == [3 * x + 1 for x in range(COUNT)]
+
+
+def test_a_driver_without_the_extension_is_not_asked_to_import(spy):
+    spy.answer("zeDriverGetExtensionProperties", ze.ZE_RESULT_SUCCESS)
+    assert not spy.open().alloc_host(100, "x").direct_io
+    assert spy.calls.count("zeMemAllocHost") == 1
+
+
+@pytest.mark.parametrize("nbytes", [0, -1, 4 << 30])
+@pytest.mark.parametrize("method", ["alloc", "alloc_host"])
+def test_a_size_beyond_the_card_never_reaches_the_driver(method, nbytes):
+    spy = Spy("a770")
+    with pytest.raises(DeviceError, match=f"cannot allocate {nbytes} bytes for 'x': the device takes 1 to"):
+        getattr(spy.open(), method)(nbytes, "x")
+    assert not any(name.startswith("zeMem") for name in spy.calls)
+
+
+def test_a_view_shares_its_bytes_and_stays_inside(spy):
+    whole = spy.open().alloc_host(100, "x")
+    part = whole.slice(10, 20).slice(5)
+    part.view[0] = 7
+    assert (whole.view[15], part.address - whole.address, part.nbytes, part.base) == (7, 15, 15, whole)
+    for offset, nbytes in [(-1, 1), (0, 16), (16, None), (1, -1)]:
+        with pytest.raises(ValueError, match="are outside"):
+            part.slice(offset, nbytes)
+
+
+def test_only_a_live_allocation_can_be_freed(spy):
+    device = spy.open()
+    buffer = device.alloc(100, "x")
+    with pytest.raises(ValueError, match="is a view"):
+        device.free(buffer.slice(0))
+    device.free(buffer)
+    with pytest.raises(ValueError, match="already freed"):
+        device.free(buffer)
+
+
+async def test_closing_destroys_as_many_of_each_thing_as_were_made(spy):
+    device = spy.open()
+    await exercise(device)
+    device.close()
+    device.close()
+    made = [name.removesuffix("Create") for name in spy.calls if name.endswith("Create")]
+    destroyed = [name.removesuffix("Destroy") for name in spy.calls if name.endswith("Destroy")]
+    assert sorted(destroyed) == sorted([*made, "zeModuleBuildLog"])
+    assert spy.calls.count("zeMemFree") == sum(name.startswith("zeMemAlloc") for name in spy.calls) == 4
