@@ -1,0 +1,68 @@
+"""What the process may use, read from a made-up /sys."""
+
+import os
+
+import pytest
+
+from strata._errors import OptionError
+from strata.bridge import machine
+from strata.bridge.machine import Isa
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """A machine of four cores with two threads each, where we run in the cgroup /outer/inner."""
+
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    write("own", "0::/outer/inner")
+    for cpu in range(8):
+        write(f"cpu{cpu}/topology/thread_siblings_list", f"{cpu % 4},{cpu % 4 + 4}")
+    return write
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 4),
+        ({"outer/inner/cpu.max": "max 100000", "outer/cpu.max": "250000 100000"}, 2),
+        ({"outer/inner/cpu.max": "50000 100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": 300000, "cpu/cpu.cfs_period_us": 100000}, 3),
+        ({"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 4),
+    ],
+)
+def test_threads_are_physical_cores_within_the_quota(write, files, threads):
+    for name, text in files.items():
+        write(name, text)
+    assert machine.default_threads() == threads
+
+
+def test_memory_is_the_tightest_limit_above_us(write):
+    write("outer/inner/memory.max", "max")
+    assert machine.memory_bytes() > GIB
+    write("outer/memory.max", GIB)
+    assert machine.memory_bytes() == GIB
+    assert 0 < machine.available_bytes() <= GIB
+
+
+def test_an_instruction_set_needs_all_of_its_flags_and_respects_the_cap():
+    avx2 = {"avx2", "fma", "f16c"}
+    zen4 = avx2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_vnni"}
+    assert machine.best_isa({"avx2"}, max(Isa)) == Isa.PORTABLE
+    assert machine.best_isa(avx2 | {"avx512f"}, max(Isa)) == Isa.AVX2
+    assert machine.best_isa(zen4, max(Isa)) == Isa.AVX512VNNI
+    assert machine.best_isa(zen4, Isa.AVXVNNI) == Isa.AVX2
+
+
+def test_an_unknown_cap_is_refused_with_the_choices(monkeypatch):
+    monkeypatch.setenv("STRATA_CPU_ISA", "neon")
+    with pytest.raises(OptionError, match="STRATA_CPU_ISA is 'neon': use one of portable, avx2"):
+        machine.isa_cap()
