@@ -1,6 +1,6 @@
 """Generate strata/ze/bindings.py from Level Zero's official header.
 
-    python tools/generate_bindings.py /usr/include/level_zero/ze_api.h [--check]
+    python -m tools.generate_bindings .tools/sid/usr/include/level_zero/ze_api.h [--check]
 
 To use another call, add it to FUNCTIONS: the structures that it takes follow by themselves.
 """

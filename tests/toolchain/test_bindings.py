@@ -20,7 +20,7 @@ def compiler_errors(claims):
     asserts = "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     source = f'#include <stddef.h>\n#include "{HEADER}"\n{asserts}'
     command = ["cc", "-fsyntax-only", "-w", "-x", "c", "-"]
-    result = subprocess.run(command, input=source, capture_output=True, text=True)
+    result = subprocess.run(command, input=source, capture_output=True, text=True, timeout=60)
     return result.stderr if result.returncode else None
 
 
@@ -36,8 +36,12 @@ def layout(kind):
 
 
 def test_the_bindings_are_not_stale():
-    expected = generate_bindings.generate(HEADER.read_text())
-    assert generate_bindings.OUTPUT.read_text() == expected, f"run tools/generate_bindings.py {HEADER}"
+    expected = generate_bindings.generate(HEADER.read_text()).splitlines()
+    found = generate_bindings.OUTPUT.read_text().splitlines()
+    if found[0] != expected[0]:
+        # Debian has moved to another header, which may add constants. The compiler checks ours below.
+        expected, found = ([line for line in text[1:] if line[:3] != "ZE_"] for text in (expected, found))
+    assert found == expected, f"run tools/generate_bindings.py {HEADER}"
 
 
 def test_a_c_compiler_lays_out_every_structure_as_we_do():
@@ -48,7 +52,8 @@ def test_a_c_compiler_lays_out_every_structure_as_we_do():
 def test_a_c_compiler_agrees_with_every_constant():
     numbers = {name: value for name, value in vars(ze).items() if name[:3] == "ZE_" and type(value) is int}
     assert "ZE_RESULT_ERROR_DEVICE_LOST" in numbers
-    assert compiler_errors([f"{name} == {value}" for name, value in numbers.items()]) is None
+    version = f"ZE_API_VERSION_CURRENT >= {numbers.pop('ZE_API_VERSION_CURRENT')}"
+    assert compiler_errors([version, *(f"{name} == {value}" for name, value in numbers.items())]) is None
 
 
 def test_a_wrong_layout_would_be_noticed():

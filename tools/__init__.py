@@ -1,0 +1,1 @@
+"""Scripts for developing Strata. None is installed."""

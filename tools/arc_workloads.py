@@ -1,0 +1,102 @@
+"""The kernels and constants that Strata asks of a card, found by planning real models' shapes for it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from strata.bridge.select import open_device
+from strata.models.registry import describe
+from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.kernels import Kernels
+from strata.ops.program import KernelId, Launch, transfers
+from strata.weights.model_file import ModelFile, Tensor
+from strata.weights.types import BY_NAME
+from strata.worker.messages import Load
+from strata.worker.plan import Room, make_plan
+
+_CONTEXT = 32_768
+
+
+@dataclass(frozen=True)
+class Sizes:
+    architecture: str
+    vocabulary: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden: int  # of an expert
+    experts: int
+    chosen: int
+
+
+# From each model's config.json.
+MODELS = {
+    "granite-3.1-1b-a400m": Sizes("granitemoe", 49_155, 1024, 16, 8, 64, 512, 32, 8),
+    "Qwen3-30B-A3B": Sizes("qwen3moe", 151_936, 2048, 32, 4, 128, 768, 128, 8),
+}
+
+
+def launched_kernels(card: str) -> set[KernelId]:
+    """Of every window shape, for each model in each weight type. `card` is a770 or b70."""
+    device = open_device(f"sim:{card}")
+    target, info = Kernels(device).target, device.info
+    device.close()
+    room = Room(info.name, info.memory_bytes, info.max_alloc_bytes)
+    kernels: set[KernelId] = set()
+    for name, sizes in MODELS.items():
+        load = Load(name, card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
+        for weights in WEIGHT_TYPES:
+            plan = make_plan(describe(_one_layer(Path(name), sizes, weights)), load, target, room)
+            for program in plan.programs.by_shape.values():
+                kernels |= {command.kernel for command in transfers(program) if isinstance(command, Launch)}
+    return kernels
+
+
+def _one_layer(path: Path, sizes: Sizes, weights: str) -> ModelFile:
+    """A header with no file behind it, since planning reads no weights."""
+    settings = {
+        "block_count": 1,
+        "context_length": _CONTEXT,
+        "embedding_length": sizes.width,
+        "feed_forward_length": sizes.hidden,
+        "expert_feed_forward_length": sizes.hidden,
+        "expert_count": sizes.experts,
+        "expert_used_count": sizes.chosen,
+        "attention.head_count": sizes.heads,
+        "attention.head_count_kv": sizes.kv_heads,
+        "attention.key_length": sizes.head_size,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+    }
+    metadata = {f"{sizes.architecture}.{key}": value for key, value in settings.items()}
+    tensors = {}
+    for stem, shape in _shapes(sizes):
+        name = f"{stem}.weight"
+        kind = BY_NAME["F32" if len(shape) == 1 or "gate_inp" in name else weights]
+        nbytes = math.prod(shape) // kind.block_weights * kind.block_bytes
+        tensors[name] = Tensor(name, kind, shape, path, 0, nbytes)
+    return ModelFile((path,), {**metadata, "general.architecture": sizes.architecture}, tensors)
+
+
+def _shapes(sizes: Sizes) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """In GGUF order: the length of a row comes first."""
+    width, inner, kv = sizes.width, sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
+    yield "token_embd", (width, sizes.vocabulary)
+    yield "output_norm", (width,)
+    layer = {
+        "attn_norm": (width,),
+        "attn_q": (width, inner),
+        "attn_k": (width, kv),
+        "attn_v": (width, kv),
+        "attn_output": (inner, width),
+        "ffn_norm": (width,),
+        "ffn_gate_inp": (width, sizes.experts),
+        "ffn_gate_exps": (width, sizes.hidden, sizes.experts),
+        "ffn_up_exps": (width, sizes.hidden, sizes.experts),
+        "ffn_down_exps": (sizes.hidden, width, sizes.experts),
+    }
+    if sizes.architecture == "qwen3moe":
+        yield "output", (width, sizes.vocabulary)
+        layer |= {"attn_q_norm": (sizes.head_size,), "attn_k_norm": (sizes.head_size,)}
+    yield from ((f"blk.0.{name}", shape) for name, shape in layer.items())
