@@ -7,16 +7,19 @@ import ctypes
 import os
 import re
 import subprocess
+import sys
 
 from strata.bridge.driver import Driver
 from strata.bridge.sim.backend import SimBackend
 from strata.bridge.sim.cards import CARDS
+from strata.worker import __main__ as worker
 from strata.ze import bindings as ze
 from tools.toolchain import HEADER
 
 # An older loader's tables end before these entries.
 _MINOR_VERSION_OF = {"zeDriverGetLastErrorDescription": 6, "zeInitDrivers": 10}
 
+_Resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 _installed = []  # the loader keeps these pointers until the process ends
 
 
@@ -33,13 +36,19 @@ def build(path):
                 lines.append(f'if (version >= {since}) table->{field} = resolve("{name}");')
         lines.append("return ZE_RESULT_SUCCESS; }")
     command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", path]
-    subprocess.run(command, input="\n".join(lines), text=True, check=True)
+    subprocess.run(command, input="\n".join(lines), text=True, check=True, timeout=120)
 
 
-def install(card):
-    """Put `card` behind the library that ZE_ENABLE_ALT_DRIVERS names, before the loader starts."""
-    driver = Driver(SimBackend(CARDS[card]))
-    resolve = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(lambda name: driver.address_of(name.decode()))
-    library = ctypes.CDLL(os.environ["ZE_ENABLE_ALT_DRIVERS"])
-    ctypes.c_void_p.in_dll(library, "resolve").value = ctypes.cast(resolve, ctypes.c_void_p).value
-    _installed.append(resolve)
+def install(*resolvers):
+    """Put a driver behind each library that ZE_ENABLE_ALT_DRIVERS names, before the loader starts."""
+    for path, resolver in zip(os.environ["ZE_ENABLE_ALT_DRIVERS"].split(","), resolvers, strict=True):
+        resolve = _Resolve(lambda name, resolver=resolver: resolver(name.decode()))
+        slot = ctypes.c_void_p.in_dll(ctypes.CDLL(path), "resolve")
+        slot.value = ctypes.cast(resolve, ctypes.c_void_p).value
+        _installed.append(resolve)
+
+
+if __name__ == "__main__":
+    # Stands in for `python -m strata.worker`, with the card's name as an extra first argument.
+    install(Driver(SimBackend(CARDS[sys.argv[1]])).address_of)
+    worker.main()
