@@ -22,6 +22,18 @@ def llama_cpp_source():
     return _folder("LLAMA_CPP_SOURCE", "convert_hf_to_gguf.py", "llama.cpp's source folder")
 
 
+def llama_cpp_python():
+    """llama.cpp's converter and transformers need other versions of our own dependencies."""
+    python = os.environ.get("LLAMA_CPP_PYTHON")
+    if not python:
+        raise RuntimeError("set LLAMA_CPP_PYTHON to a Python that has torch, transformers and sentencepiece")
+    return python
+
+
+def real_checkpoint(name):
+    return fetch_checkpoint(f"hf:{REPOSITORIES[name]}")
+
+
 def real_model(name, quant):
     """F16 and Q8_0 come from our converter; any other type from llama-quantize, given our F16."""
     folder = Path(os.environ.get("STRATA_VERIFY_MODELS") or cache_dir() / "verify")
@@ -30,7 +42,7 @@ def real_model(name, quant):
         return path
     folder.mkdir(parents=True, exist_ok=True)
     if quant in ("F16", "Q8_0"):
-        convert(fetch_checkpoint(f"hf:{REPOSITORIES[name]}"), path, quant, name=REPOSITORIES[name])
+        convert(real_checkpoint(name), path, quant, name=REPOSITORIES[name])
     else:
         _quantize(llama_cpp_bin(), real_model(name, "F16"), path, quant)
     return path

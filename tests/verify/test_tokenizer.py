@@ -1,7 +1,8 @@
-"""Our token ids against llama.cpp's, on the same files."""
+"""Our token ids against llama.cpp's on the same files, and our prompts against transformers'."""
 
 import json
 import random
+import re
 import subprocess
 
 import pytest
@@ -10,6 +11,7 @@ from strata.chat.template import ChatTemplate
 from strata.chat.tokenizer import Tokenizer
 from strata.weights.model_file import open_model
 from strata.weights.pre_tokenizers import PRE_TOKENIZERS
+from tests.support.real_models import real_checkpoint
 from tests.support.vocabulary import write_vocabulary
 
 pytestmark = pytest.mark.verify
@@ -26,6 +28,33 @@ TEXTS = [
     "<|im_start|>user\nhi<|im_end|> <|endoftext|><|start_of_role|>a<|end_of_text|><s> b</s><|eot_id|><|im_",
 ]
 
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " Is 1 <"},
+    {"role": "assistant", "content": "<think>\nUnfinished.\n</think>\n\nThan what?"},
+    {"role": "user", "content": "\n".join(TEXTS[:-1])},
+]
+TOOL = {
+    "name": "compare",
+    "description": "Is a < b? «Exact»",
+    "parameters": {"type": "object", "properties": {"a": {"type": "number", "description": "left"}}},
+}
+TEMPLATES = [
+    "Qwen-Qwen3-0.6B",
+    "Qwen3-Coder",
+    "Qwen3.5-4B",
+    "HuggingFaceTB-SmolLM3-3B",
+    "ibm-granite-granite-4.0",
+    "meta-llama-Llama-3.2-3B-Instruct",
+    "mistralai-Mistral-Nemo-Instruct-2407",
+]
+RENDER = """
+import json, sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+options = {"add_generation_prompt": True, "tokenize": False}
+print(json.dumps([tokenizer.apply_chat_template(**case, **options) for case in json.load(sys.stdin)]))
+"""
+
 
 def mixture(texts):
     """The texts, then seeded scraps of them, which put every kind of character beside every other."""
@@ -35,10 +64,13 @@ def mixture(texts):
     return whole + "".join(whole[start : start + chance.randint(1, 6)] for start in starts)
 
 
-def llama_tokenize(llama_cpp, path, text, *flags):
+def run_llama_tokenize(llama_cpp, path, text, *flags):
     command = [llama_cpp / "llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape", *flags]
-    result = subprocess.run(command, input=text.encode(), capture_output=True, check=True, timeout=120)
-    return json.loads(result.stdout.splitlines()[-1])
+    return subprocess.run(command, input=text.encode(), capture_output=True, check=True, timeout=120)
+
+
+def llama_tokenize(*arguments):
+    return json.loads(run_llama_tokenize(*arguments).stdout.splitlines()[-1])
 
 
 def assert_same_ids(llama_cpp, path, text):
@@ -46,6 +78,8 @@ def assert_same_ids(llama_cpp, path, text):
     assert tokenizer.encode(text, special=True, add_bos=True) == llama_tokenize(llama_cpp, path, text)
     plain = llama_tokenize(llama_cpp, path, text, "--no-bos", "--no-parse-special")
     assert tokenizer.encode(text, special=False, add_bos=False) == plain
+    log = run_llama_tokenize(llama_cpp, path, "a", "--verbose").stderr
+    assert tokenizer.stop_ids == set(map(int, re.findall(rb"EOG token += (\d+)", log)))
 
 
 @pytest.mark.parametrize("name", ["granite", "smollm2"])
@@ -66,11 +100,35 @@ def test_a_real_chat_prompt(llama_cpp, real_model):
     assert template.encode(messages) == llama_tokenize(llama_cpp, path, prompt)
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"])
+@pytest.mark.parametrize("name", ["granite", "smollm2"])
+def test_templates_render_as_in_transformers(llama_cpp_python, llama_cpp_source, real_model, name):
+    model = open_model(real_model(name, "Q8_0"))
+    tokenizer = Tokenizer.from_model(model)
+    others = [(llama_cpp_source / f"models/templates/{each}.jinja").read_text() for each in TEMPLATES]
+    cases = [
+        {"chat_template": source, "conversation": messages, "tools": tools}
+        for source in [None, *others]  # None is the model's own
+        for messages in (MESSAGES, MESSAGES[1:2])
+        for tools in (None, [{"type": "function", "function": TOOL}])
+    ]
+    command = [llama_cpp_python, "-c", RENDER, real_checkpoint(name)]
+    result = subprocess.run(command, input=json.dumps(cases).encode(), stdout=subprocess.PIPE, check=True)
+
+    for case, prompt in zip(cases, json.loads(result.stdout), strict=True):
+        template = ChatTemplate(case["chat_template"] or model.text("tokenizer.chat_template"), tokenizer)
+        expected = tokenizer.encode(prompt, special=True, add_bos=True)
+        assert template.encode(case["conversation"], tools=case["tools"]) == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
+)
 def test_llama_cpp_s_own_cases(llama_cpp, llama_cpp_source, name):
     path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    expected = [
+        list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
+    ]
     tokenizer = Tokenizer.from_model(open_model(path))
 
     assert texts

@@ -180,9 +180,8 @@ def test_a_full_disk_leaves_nothing(source, target, monkeypatch):
     write_checkpoint(source, "llama")
     monkeypatch.setattr(os, "fsync", full)
     assert_refused(source, target, f"cannot write {target}: No space left")
-    monkeypatch.setattr(
-        shutil, "disk_usage", lambda _, usage=shutil.disk_usage(source): usage._replace(free=0)
-    )
+    usage = shutil.disk_usage(source)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert_refused(source, target, f"{target} needs .* MB, but its disk has 0 MB free")
 
 
