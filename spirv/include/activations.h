@@ -6,14 +6,12 @@
 #define SPAN 32
 
 // A rounded span is these words: scale; scale * the sum of its first 16 codes, of its last 16 and
-// of all; then the codes. Without VNNI the CPU multiplies 16-bit pairs, so there each word of four
-// codes becomes two: codes 0 and 2, and eight words later codes 1 and 3.
+// of all; then the codes.
 #define SPAN_HEADER 4
+#define SPAN_WORDS 12
 #ifdef CPU
-#define SPAN_WORDS (HAS_VNNI ? 12 : 20)
 #define SPAN_LANES 1
 #else
-#define SPAN_WORDS 12
 #define SPAN_LANES 8
 #endif
 #define SPAN_VECS (SPAN / VEC / SPAN_LANES)
@@ -59,15 +57,7 @@ INLINE void store_span(global float *floats, global uint *rounded, uint span, bo
     global uint *words = rounded + (ulong)span * SPAN_WORDS;
 #ifdef CPU
     float low = sums[0], high = sums[1];
-    EACH_PART(p) {
-        global uint4 *out = (global uint4 *)(words + SPAN_HEADER) + p;
-        if (HAS_VNNI) {
-            out[0] = as_uint4(CONVERT(codes[p], uchar16));
-        } else {
-            out[0] = as_uint4(CONVERT(codes[p].even, ushort8));
-            out[2] = as_uint4(CONVERT(codes[p].odd, ushort8));
-        }
-    }
+    EACH_PART(p) ((global uchar16 *)(words + SPAN_HEADER))[p] = CONVERT(codes[p], uchar16);
 #else
     float low = lanes_sum(sums[0], SPAN_LANES / 2), high = exchange(low, SPAN_LANES / 2);
     if (mine) words[SPAN_HEADER + MEMBER % SPAN_LANES] = as_uint(CONVERT(codes[0], uchar4));

@@ -12,6 +12,8 @@
 #define HAS_AVX512 (ISA >= 3)
 #define HAS_VNNI (ISA >= 4)
 
+// SPIR-V has no vector of 32 bytes. The code generator joins two of these into one wide instruction.
+short8 x86_pmaddubsw(char16, char16) __asm("llvm.x86.ssse3.pmadd.ub.sw.128");
 int8 x86_pmaddwd(short16, short16) __asm("llvm.x86.avx2.pmadd.wd");
 int16 x86_vpdpbusd(int16, int16, int16) __asm("llvm.x86.avx512.vpdpbusd.512");
 void llvm_prefetch(global const char *, int, int, int) __asm("llvm.prefetch.p1i8");

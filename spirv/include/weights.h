@@ -8,7 +8,8 @@
 // TYPE names a decoder in types/. It defines BLOCK_SPANS (32 weights each) and BLOCK_BYTES, and
 //   decode(block, span) -> Codes   for a quantised type, or
 //   weight(block, index) -> Real   with FLOAT_WEIGHTS.
-// A quantised type may define TWO_SCALES (one per 16 weights) or SIGNED_CODES (which have no offset).
+// A quantised type defines CODE_BITS, which is below 8 unless it has SIGNED_CODES (and so no offset).
+// It may define TWO_SCALES: one per 16 weights.
 #pragma once
 #include "device.h"
 
@@ -63,7 +64,7 @@ INLINE Word bits(Word w, uint from, uint count, uint to) {
 
 // 32 weights, each scale * code - offset. Only TWO_SCALES types set the second scale and offset.
 typedef struct {
-    Word codes[8];  // four bytes each; below 128 unless SIGNED_CODES
+    Word codes[8];  // four bytes each
     Real scale[2];
     Real offset[2];
 } Codes;

@@ -1,5 +1,6 @@
 // Words 0-3: a 4-bit scale and offset per 16 weights. Words 4-19: codes. Word 20: their fp16 factors.
 #define TWO_SCALES
+#define CODE_BITS 2
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 84
 

@@ -1,5 +1,6 @@
 // Words 0-7: third bits. Words 8-23: low bits. Words 24-26: sixteen 6-bit scales. Lone factor.
 #define TWO_SCALES
+#define CODE_BITS 3
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 110
 

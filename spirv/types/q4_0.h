@@ -1,5 +1,6 @@
 // Lone scale. Words 0-3: codes.
 #include "parts.h"
+#define CODE_BITS 4
 #define BLOCK_SPANS 1
 #define BLOCK_BYTES 18
 

@@ -1,5 +1,6 @@
 // Word 0: scale and minimum. Words 1-4: codes.
 #include "parts.h"
+#define CODE_BITS 4
 #define BLOCK_SPANS 1
 #define BLOCK_BYTES 20
 

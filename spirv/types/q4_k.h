@@ -1,5 +1,6 @@
 // Words 0-3: scales and offsets. Words 4-35: codes.
 #include "parts.h"
+#define CODE_BITS 4
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 144
 

@@ -1,5 +1,6 @@
 // Lone scale. Word 0: fifth bits. Words 1-4: low bits.
 #include "parts.h"
+#define CODE_BITS 5
 #define BLOCK_SPANS 1
 #define BLOCK_BYTES 22
 

@@ -1,5 +1,6 @@
 // Word 0: scale and minimum. Word 1: fifth bits. Words 2-5: low bits.
 #include "parts.h"
+#define CODE_BITS 5
 #define BLOCK_SPANS 1
 #define BLOCK_BYTES 24
 

@@ -1,5 +1,6 @@
 // Words 0-3: scales and offsets. Words 4-11: fifth bits. Words 12-43: low bits.
 #include "parts.h"
+#define CODE_BITS 5
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 176
 

@@ -1,5 +1,6 @@
 // Words 0-31: low bits. Words 32-47: high bits. Words 48-51: sixteen signed scales. Lone factor.
 #define TWO_SCALES
+#define CODE_BITS 6
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 210
 

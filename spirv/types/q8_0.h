@@ -1,5 +1,6 @@
 // Lone scale. Words 0-7: codes.
 #define SIGNED_CODES
+#define CODE_BITS 8
 #define BLOCK_SPANS 1
 #define BLOCK_BYTES 34
 

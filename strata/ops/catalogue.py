@@ -39,11 +39,6 @@ class Target:
     def cpu(self) -> bool:
         return self.shape == "cpu"
 
-    @property
-    def rounded_span_bytes(self) -> int:
-        """The largest SPAN_WORDS of this shape; see activations.h."""
-        return 80 if self.cpu else 48
-
     def team(self, source: str) -> int:
         return 1 if self.cpu else _GPU_TEAMS[source]
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from strata.ops.catalogue import Target
 from strata.ops.program import Command, ExpertPass, KernelId, Kind, Launch, Region, Storage
-from strata.ops.records import SPAN
+from strata.ops.records import ROUNDED_SPAN_BYTES, SPAN
 from strata.ops.weights import Experts
 
 
@@ -50,7 +50,7 @@ class Step:
 
     def new_input(self, name: str, width: int, fan_out: int = 1) -> Rows:
         """Rows that a product will read."""
-        nbytes = self.rows * fan_out * width // SPAN * self.target.rounded_span_bytes
+        nbytes = self.rows * fan_out * width // SPAN * ROUNDED_SPAN_BYTES
         return replace(self.new_rows(name, width, fan_out), rounded=self.scratch(f"{name}, rounded", nbytes))
 
     def launch(
