@@ -6,21 +6,6 @@
 #define WHOLE_TILE
 #include "multiply.h"
 
-#define MULTIPLY(b, lane, starts, count)                                                           \
-    multiply_block(sums, block_of(bytes, blocks, b, lane), input + (b) * BLOCK_INPUT, starts, count)
-
-#ifdef CPU
-// Rows whose sums fit in registers together.
-#define WIDE (HAS_AVX512 ? 8 : 4)
-
-// `count` must be a constant: a branch for each row would halve the width of the instructions.
-INLINE void multiply_tile(Real *sums, global const uchar *bytes, uint blocks, global const uint *input,
-                          uint *starts, uint count) {
-    EACH_ROW(r, count) sums[r] = 0;
-    ROLLED for (uint b = 0; b < blocks; b++) MULTIPLY(b, 0, starts, count);
-}
-#endif
-
 KERNEL void product(global float *restrict output, global const uchar *restrict matrix,
                     global const uint *restrict input, global const uint *restrict live,
                     global const Job *restrict jobs, global const ulong *restrict slots,
@@ -38,32 +23,30 @@ KERNEL void product(global float *restrict output, global const uchar *restrict 
         count = SMALLER(*live - first_row, ROWS);
     }
 #define OUTPUT_ROW(r) (jobs ? jobs[GRID(1)].pairs[r] : first_row + (r))
-#define INPUT_START(r) (OUTPUT_ROW(r) / fan_out * blocks * BLOCK_INPUT)
+#define MULTIPLY(b, lane, rows)                                                                    \
+    multiply_block(sums, block_of(bytes, blocks, b, lane), input + (b) * BLOCK_INPUT, starts, rows)
     uint starts[JOB_ROWS];
+    EACH(r, JOB_ROWS, ROWS) starts[r] = OUTPUT_ROW(SMALLER(r, count - 1)) / fan_out * blocks * BLOCK_INPUT;
     Real sums[JOB_ROWS];
 
 #ifdef CPU
     // A work-item streams through its tiles, 16 rows of the matrix to a vector.
-    for (uint first = 0, taken; first < count; first += taken) {
-        taken = ROWS > 1 && count - first > WIDE / 2 ? SMALLER(count - first, WIDE) : 1;
-        EACH_ROW(r, WIDE) starts[r] = INPUT_START(first + SMALLER(r, taken - 1));
-        for (uint tile = GRID(0) * team_tiles; tile < SMALLER(tiles, (GRID(0) + 1) * team_tiles); tile++) {
-#define STORE(r) AS_VECS(output + (ulong)OUTPUT_ROW(first + r) * output_stride)[tile] = sums[r]
-            if (taken == 1) {
-                multiply_tile(sums, tile_of(matrix, tile, blocks), blocks, input, starts, 1);
-                STORE(0);
-            } else {
-                multiply_tile(sums, tile_of(matrix, tile, blocks), blocks, input, starts, WIDE);
-                EACH(r, JOB_ROWS, WIDE) if (r < taken) STORE(r);
-            }
-        }
+    for (uint tile = GRID(0) * team_tiles; tile < SMALLER(tiles, (GRID(0) + 1) * team_tiles); tile++) {
+        global const uchar *bytes = tile_of(matrix, tile, blocks);
+        EACH(r, JOB_ROWS, ROWS) sums[r] = 0;
+        // Rows are padded to a constant: a branch for each would halve the width of the instructions.
+#define MULTIPLY_TILE(rows) ROLLED for (uint b = 0; b < blocks; b++) MULTIPLY(b, 0, rows)
+        if (ROWS == 1 || count == 1) MULTIPLY_TILE(1);
+        else if (count == 2) MULTIPLY_TILE(2);
+        else if (count <= 4) MULTIPLY_TILE(4);
+        else MULTIPLY_TILE(JOB_ROWS);
+        EACH_ROW(r, count) AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile] = sums[r];
     }
 #else
     // A lane owns a row of the matrix, and `slices` runs of 16 lanes share a tile's blocks.
     local float partial[JOB_ROWS][GPU_TEAM];
     uint lane = RUN_LANE, slice = RUN % slices, tile = GRID(0) * team_tiles + RUN / slices;
     global const uchar *bytes = tile_of(matrix, tile, blocks);
-    EACH_ROW(r, count) starts[r] = INPUT_START(r);
     EACH(r, JOB_ROWS, ROWS) sums[r] = 0;
     if (tile < tiles) {
         // Small blocks are unrolled to keep as many loads in flight as one large block does.
@@ -71,9 +54,9 @@ KERNEL void product(global float *restrict output, global const uchar *restrict 
         uint b = slice;
         if (DEPTH > 1 && ROWS == 1) {
             ROLLED for (; b + (DEPTH - 1) * slices < blocks; b += DEPTH * slices)
-                UNROLL for (uint i = 0; i < DEPTH; i++) MULTIPLY(b + i * slices, lane, starts, count);
+                UNROLL for (uint i = 0; i < DEPTH; i++) MULTIPLY(b + i * slices, lane, count);
         }
-        ROLLED for (; b < blocks; b += slices) MULTIPLY(b, lane, starts, count);
+        ROLLED for (; b < blocks; b += slices) MULTIPLY(b, lane, count);
     }
     EACH_ROW(r, count) partial[r][MEMBER] = sums[r];
     team_sync();

@@ -16,8 +16,8 @@
 INLINE void fetch_ahead(Block block, uint span) {
 #ifdef CPU
     enum { WORDS = (BLOCK_WORDS + BLOCK_SPANS - 1) / BLOCK_SPANS };
-    UNROLL for (uint i = span * WORDS; i < (span + 1) * WORDS; i++)
-        if (i < BLOCK_WORDS) fetch_early(block.words + i * TILE + PREFETCH_BYTES / 4);
+    UNROLL for (uint i = 0; i < WORDS; i++)
+        fetch_early(block.words + (span * WORDS + i) * TILE + PREFETCH_BYTES / 4);
 #endif
 }
 
@@ -128,8 +128,8 @@ INLINE void multiply_span(Real *sums, Block block, uint span, global const uint 
 
 INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
 #define MULTIPLY_SPAN(span) multiply_span(sums, block, span, input, starts, count)
-    // A whole block for eight rows needs more registers than an A770 has.
-    if (TEAM > 1 && ROWS > 1) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
+    // Unrolled, a block outgrows the CPU's instruction cache, and for eight rows an A770's registers.
+    if (TEAM == 1 || ROWS > 1) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
     else UNROLL for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
 }
 
