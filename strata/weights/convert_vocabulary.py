@@ -74,6 +74,7 @@ class _Settings(msgspec.Struct):
     pad_token: str | _Added | None = None
     add_bos_token: bool | None = None
     add_prefix_space: bool | None = None
+    clean_up_tokenization_spaces: bool | None = None
     chat_template: str | list[_NamedTemplate] | None = None
 
 
@@ -100,6 +101,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: Config, label:
     except _UnsupportedError as error:
         raise ModelError(f"{label} has a tokenizer with {error}; use a GGUF of the model") from None
     _add_special_ids(writer, tokenizer, settings, config, tokens)
+    if settings.clean_up_tokenization_spaces is not None:  # for llama.cpp; we never alter decoded text
+        writer.add_bool("tokenizer.ggml.clean_spaces", settings.clean_up_tokenization_spaces)
 
     if (folder / _TEMPLATE_FILE).exists():
         writer.add_chat_template(read_text(folder / _TEMPLATE_FILE))
@@ -205,6 +208,7 @@ def _add_special_ids(
             "SpecialToken" in step.single[0] for step in _steps(tokenizer.post_processor) if step.single
         )
     writer.add_add_bos_token(add_bos and bos is not None)
+    writer.add_add_eos_token(False)  # a prompt is to be continued
     if settings.add_prefix_space is not None:
         writer.add_add_space_prefix(settings.add_prefix_space)
 

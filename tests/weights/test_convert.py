@@ -133,6 +133,20 @@ def test_settings_and_the_tokenizer_are_carried_over(source, target):
     assert model.integer("tokenizer.ggml.eos_token_id") == ids["<|im_end|>"]
 
 
+def test_merges_with_byte_fallback_become_sentencepiece_scores(source, target):
+    write_checkpoint(source, "llama", bos_token_id=1)
+    tokens = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abc", "ab", "bc", "▁a"]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    model = {"vocab": vocab, "merges": [["b", "c"], ["a", "b"], ["▁", "a"]], "byte_fallback": True}
+    added = [{"id": vocab[token], "content": token, "special": True} for token in tokens[:2]]
+    write_json(source / "tokenizer.json", {"model": model, "added_tokens": added})
+    write_json(source / "tokenizer_config.json", {"add_bos_token": True})
+    convert(source, target)
+
+    found = Tokenizer.from_model(open_model(target)).encode("abc abé", special=False, add_bos=True)
+    assert [tokens[index] for index in found] == ["<s>", "▁a", "bc", "▁", "ab", "<0xC3>", "<0xA9>"]
+
+
 def test_a_checkpoint_without_a_tokenizer_gives_a_model_for_ids(source, target):
     write_checkpoint(source, "llama")
     (source / "tokenizer.json").unlink()
