@@ -3,7 +3,7 @@ BIN := .venv/bin
 # For `make serve`: a GGUF path or hf:OWNER/REPO[:QUANT], and flags of strata-serve.
 MODEL ?=
 FLAGS ?=
-# Where `make verify` keeps its models. It also needs LLAMA_CPP_BIN and LLAMA_CPP_SOURCE.
+# Where `make verify` keeps its models. docs/development.md lists what else it needs.
 export STRATA_VERIFY_MODELS ?= $(HOME)/.cache/strata/verify
 
 .PHONY: serve test lint check-toolchain verify kernels ptx

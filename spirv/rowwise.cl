@@ -1,14 +1,28 @@
 // Operations on whole rows. Grid: (rows, teams per row). Widths count spans and strides floats.
 #include "activations.h"
 
-// RMS norm. One team per row.
-TEAM_KERNEL void norm(global float *floats, global uint *rounded, global const float *input,
-                      global const float *weights, global const uint *live, uint spans, float epsilon) {
+// Vec `i` of the sum of this row's `fan_in` terms, in order, each times its share if there are shares.
+// With a stride of 0, every row gets the same term: a bias.
+INLINE Vec sum_terms(global const float *terms, global const float *shares, uint fan_in, uint stride, uint i) {
+    Vec sum = 0;
+    for (uint term = GRID(0) * fan_in; term < (GRID(0) + 1) * fan_in; term++)
+        sum = fma((Vec)(shares ? shares[term] : 1), CONST_VECS(terms + (ulong)term * stride)[i], sum);
+    return sum;
+}
+
+// RMS norm. With `terms`, it first does to its input what `add` does. One team per row.
+TEAM_KERNEL void norm(global float *floats, global uint *rounded, global float *input,
+                      global const float *weights, global const float *terms, global const float *shares,
+                      global const uint *live, uint spans, float epsilon, uint fan_in, uint term_stride,
+                      float gain) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
-    global const Vec *x = CONST_VECS(input + (ulong)GRID(0) * spans * SPAN);
+    global Vec *x = AS_VECS(input + (ulong)GRID(0) * spans * SPAN);
     Vec squares = 0;
-    for (uint i = MEMBER; i < spans * (SPAN / VEC); i += TEAM) squares = fma(x[i], x[i], squares);
+    for (uint i = MEMBER; i < spans * (SPAN / VEC); i += TEAM) {
+        if (terms) x[i] = fma((Vec)gain, sum_terms(terms, shares, fan_in, term_stride, i), x[i]);
+        squares = fma(x[i], x[i], squares);
+    }
     float scale = rsqrt(team_sum(sum_of(squares), space) / (spans * SPAN) + epsilon);
     EACH_SPAN(span, mine, spans, 0, 1) {
         Share y;
@@ -32,19 +46,14 @@ TEAM_KERNEL void swiglu(global float *floats, global uint *rounded, global const
     }
 }
 
-// target += gain * the sum of a row's `fan_in` terms, in order, each times its share if there are
-// shares. With a term stride of 0, every row gets the same term: a bias.
+// target += gain * the sum of a row's terms.
 TEAM_KERNEL void add(global float *target, global const float *terms, global const float *shares,
                      global const uint *live, uint fan_in, uint spans, uint stride, uint term_stride,
                      float gain) {
     if (GRID(0) >= *live) return;
     global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride);
-    for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM) {
-        Vec sum = 0;
-        for (uint term = GRID(0) * fan_in; term < (GRID(0) + 1) * fan_in; term++)
-            sum = fma((Vec)(shares ? shares[term] : 1), CONST_VECS(terms + (ulong)term * term_stride)[i], sum);
-        x[i] = fma((Vec)gain, sum, x[i]);
-    }
+    for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM)
+        x[i] = fma((Vec)gain, sum_terms(terms, shares, fan_in, term_stride, i), x[i]);
 }
 
 // output[row] = input[chosen[row]].

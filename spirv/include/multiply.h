@@ -52,46 +52,49 @@ INLINE void multiply_block(Real *sums, Block block, global const uint *input, ui
 
 #ifdef CPU
 
-// The processor wants unsigned weights, so signed codes are raised by 128 and given an offset.
-#define RAISED SIGNED
+// VNNI wants unsigned weights, so signed codes are raised by 128 and given an offset.
+#define RAISED (SIGNED && HAS_VNNI)
 
-// In each 16 bits, two unsigned codes times the two bytes that `input` has there, summed.
-INLINE short16 dot2(uint8 codes, uint input) {
-    uint8 x = input;
+// In each 16 bits, the products of two unsigned bytes and two signed ones, summed.
+INLINE short16 dot2(uint8 plain, uint8 with_sign) {
     if (HAS_AVX2) {
-        short8 low = x86_pmaddubsw(as_char16(codes.lo), as_char16(x.lo));
-        return (short16)(low, x86_pmaddubsw(as_char16(codes.hi), as_char16(x.hi)));
+        short8 low = x86_pmaddubsw(as_char16(plain.lo), as_char16(with_sign.lo));
+        return (short16)(low, x86_pmaddubsw(as_char16(plain.hi), as_char16(with_sign.hi)));
     }
-    short16 w = as_short16(codes), y = as_short16(x);
-    return (w & (short)255) * (y << 8 >> 8) + (w >> 8 & (short)255) * (y >> 8);
+    short16 a = as_short16(plain), b = as_short16(with_sign);
+    return (a & (short)255) * (b << 8 >> 8) + (a >> 8 & (short)255) * (b >> 8);
 }
 
-INLINE int8 add_neighbours(short16 v, short gain) {
-    return HAS_AVX2 ? x86_pmaddwd(v, gain) : gain * ((as_int8(v) << 16 >> 16) + (as_int8(v) >> 16));
+// Signed codes meet the input's positive and negative parts in turn.
+INLINE short16 dot2_codes(uint8 codes, uint input) {
+    if (!SIGNED) return dot2(codes, input);
+    char16 x = as_char16((uint4)input), positive = x > (char16)0 ? x : (char16)0;
+    uint4 plus = as_uint4(positive), minus = as_uint4(positive - x);
+    return dot2((uint8)(plus, plus), codes) - dot2((uint8)(minus, minus), codes);
 }
 
-// Over `size` bits of each code, from bit `from` on. Sums stay in 16 bits for as many words as cannot
-// overflow: 2 * 127 * (2^size - 1) * 2^(7 - size) < 2^15.
-INLINE Whole dot_bits(Word *codes, global const uint *input, uint count, uint from, uint size) {
+INLINE int8 add_neighbours(short16 v) {
+    return HAS_AVX2 ? x86_pmaddwd(v, 1) : (as_int8(v) << 16 >> 16) + (as_int8(v) >> 16);
+}
+
+// Words whose products can be added in 16 bits: 2 * 127 * the largest code * SHORT_WORDS < 2^15.
+#define SHORT_WORDS (128 >> CODE_BITS - SIGNED)
+
+INLINE Whole dot_words(Word *codes, global const uint *input, uint count) {
     Whole sum = 0;
     short16 low = 0, high = 0;
     EACH(i, 8, count) {
-        Word part = size == CODE_BITS ? codes[i] : bits(codes[i], from, size, 0) ^ (from ? 0x08080808u : 0);
-        low += dot2(part.lo, input[i]);
-        high += dot2(part.hi, input[i]);
-        if ((i + 1) % (1 << 7 - size) == 0 || i + 1 == count) {
-            sum += (Whole)(add_neighbours(low, 1 << from), add_neighbours(high, 1 << from));
+        if (HAS_VNNI) {
+            sum = x86_vpdpbusd(sum, as_int16(codes[i] ^ (SIGNED ? 0x80808080u : 0)), input[i]);
+            continue;
+        }
+        low += dot2_codes(codes[i].lo, input[i]);
+        high += dot2_codes(codes[i].hi, input[i]);
+        if ((i + 1) % SHORT_WORDS == 0 || i + 1 == count) {
+            sum += (Whole)(add_neighbours(low), add_neighbours(high));
             low = high = 0;
         }
     }
-    return sum;
-}
-
-INLINE Whole dot_words(Word *codes, global const uint *input, uint count) {
-    if (!HAS_VNNI && SIGNED) return dot_bits(codes, input, count, 0, 4) + dot_bits(codes, input, count, 4, 4);
-    if (!HAS_VNNI) return dot_bits(codes, input, count, 0, CODE_BITS);
-    Whole sum = 0;
-    EACH(i, 8, count) sum = x86_vpdpbusd(sum, as_int16(codes[i] ^ (SIGNED ? 0x80808080u : 0)), input[i]);
     return sum;
 }
 

@@ -19,7 +19,7 @@ int16 x86_vpdpbusd(int16, int16, int16) __asm("llvm.x86.avx512.vpdpbusd.512");
 void llvm_prefetch(global const char *, int, int, int) __asm("llvm.prefetch.p1i8");
 
 // Asks for a cache line that will be read soon. The address need not be valid.
-INLINE void fetch_early(global const void *address) { llvm_prefetch(address, 0, 2, 1); }
+INLINE void fetch_early(global const void *address) { llvm_prefetch(address, 0, 3, 1); }
 
 INLINE void team_sync(void) {}
 

@@ -1,24 +1,14 @@
 """The parts that architectures share. Each claims its tensors, and appends its operations when called."""
 
 import math
-from dataclasses import dataclass
 
 from strata.models.source import Source
 from strata.ops.attention import Angles, Cache, Heads, Places, Rope, attend, rotate_and_store
 from strata.ops.products import project
-from strata.ops.program import Region
 from strata.ops.records import MAX_HEAD_SIZE
 from strata.ops.routing import route, run_experts
-from strata.ops.rowwise import add_bias, swiglu
+from strata.ops.rowwise import Branch, add_bias, swiglu
 from strata.ops.step import Rows, Step
-
-
-@dataclass(frozen=True)
-class Branch:
-    """What a block adds to the residual: each row's terms, times their shares if there are any."""
-
-    terms: Rows
-    shares: Region | None = None
 
 
 def read_heads(source: Source, width: int) -> Heads:

@@ -1,14 +1,14 @@
 """The pre-norm transformer with one residual stream, which several architectures are variants of."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from strata.models.blocks import Attention, Branch, read_heads, read_rope
+from strata.models.blocks import Attention, read_heads, read_rope
 from strata.models.source import Source
 from strata.ops.attention import Cache, Places, angles
 from strata.ops.products import embed, project
 from strata.ops.program import Mark
-from strata.ops.rowwise import add, norm
+from strata.ops.rowwise import Branch, add, norm
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
 
@@ -74,17 +74,17 @@ class Transformer:
         self, step: Step, places: Places, residual: Rows, layers: range, caches: Mapping[int, Cache]
     ) -> None:
         turns = angles(step, places, self._rope)
+        branch = None  # each is added by the norm that follows it
         for number in layers:
             layer = self._layers[number]
-            x = norm(step, residual, layer.attention_norm, self._epsilon)
-            self._add(step, residual, layer.attention(step, x, places, turns, caches[number]))
-            x = norm(step, residual, layer.feed_forward_norm, self._epsilon)
-            self._add(step, residual, layer.feed_forward(step, x))
+            x = norm(step, residual, layer.attention_norm, self._epsilon, branch)
+            branch = replace(layer.attention(step, x, places, turns, caches[number]), gain=self._gains.branch)
+            x = norm(step, residual, layer.feed_forward_norm, self._epsilon, branch)
+            branch = replace(layer.feed_forward(step, x), gain=self._gains.branch)
             step.commands.append(Mark(number))
+        if branch:
+            add(step, residual, branch)
 
     def logits(self, step: Step, residual: Rows) -> Rows:
         (logits,) = project(step, norm(step, residual, self._output_norm, self._epsilon), self._output)
         return logits
-
-    def _add(self, step: Step, residual: Rows, branch: Branch) -> None:
-        add(step, residual, branch.terms, self._gains.branch, branch.shares)

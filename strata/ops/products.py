@@ -10,7 +10,7 @@ from strata.ops.step import Rows, Step
 from strata.ops.weights import Matrix, Slab, Stack
 
 # Weights that a CPU work-item streams: long enough for the prefetcher, short enough to share out.
-_CPU_RUN_BYTES = 64 << 10
+_CPU_RUN_BYTES = 128 << 10
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
 
 

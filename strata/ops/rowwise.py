@@ -1,5 +1,7 @@
 """Operations on whole rows."""
 
+from dataclasses import dataclass
+
 from strata.ops.program import Region
 from strata.ops.records import divide_up
 from strata.ops.step import Rows, Step
@@ -8,16 +10,30 @@ from strata.ops.weights import Vector
 _GPU_TEAM_SPANS = 32
 
 
+@dataclass(frozen=True)
+class Branch:
+    """What a block adds to the residual: gain * the sum of each row's terms, each times its share."""
+
+    terms: Rows
+    shares: Region | None = None
+    gain: float = 1.0
+
+
 def teams_per_row(step: Step, spans: int) -> int:
     return 1 if step.target.cpu else divide_up(spans, _GPU_TEAM_SPANS)
 
 
-def norm(step: Step, x: Rows, weights: Vector, epsilon: float) -> Rows:
-    """weights * x / sqrt(mean(x²) + epsilon)"""
+def norm(step: Step, x: Rows, weights: Vector, epsilon: float, branch: Branch | None = None) -> Rows:
+    """weights * x / sqrt(mean(x²) + epsilon). A branch is first added to x, which saves a launch."""
     y = step.new_input("normed", x.width)
-    reads = [x.floats, weights.storage.at(), step.live]
+    terms, shares = (branch.terms.floats, branch.shares) if branch else (None, None)
     step.launch(
-        step.target.kernel("rowwise", "norm"), [step.rows], [y.floats, y.rounded], reads, x.spans, epsilon
+        step.target.kernel("rowwise", "norm"),
+        [step.rows],
+        [y.floats, y.rounded, x.floats],
+        [weights.storage.at(), terms, shares, step.live],
+        *(x.spans, epsilon),
+        *((branch.terms.fan_out, branch.terms.stride, branch.gain) if branch else (0, 0, 0.0)),
     )
     return y
 
@@ -35,14 +51,19 @@ def swiglu(step: Step, gate: Rows, up: Rows) -> Rows:
     return y
 
 
-def add(step: Step, target: Rows, terms: Rows, gain: float = 1.0, shares: Region | None = None) -> None:
-    """target += gain * the sum of each row's terms, in order, each times its share."""
-    _add(step, target, terms.floats, shares, terms.fan_out, terms.stride, gain)
+def add(step: Step, target: Rows, branch: Branch) -> None:
+    step.launch(
+        step.target.kernel("rowwise", "add"),
+        [step.rows, teams_per_row(step, target.spans)],
+        [target.floats],
+        [branch.terms.floats, branch.shares, step.live],
+        *(branch.terms.fan_out, target.spans, target.stride, branch.terms.stride, branch.gain),
+    )
 
 
 def add_bias(step: Step, target: Rows, bias: Vector | None) -> None:
     if bias:
-        _add(step, target, bias.storage.at(), None, 1, 0, 1.0)
+        add(step, target, Branch(Rows(bias.storage.at(), target.width, stride=0)))
 
 
 def gather(step: Step, x: Rows, chosen: Region) -> Rows:
@@ -52,15 +73,3 @@ def gather(step: Step, x: Rows, chosen: Region) -> Rows:
         step.target.kernel("rowwise", "gather"), grid, [y.floats], [x.floats, chosen, step.live], x.spans
     )
     return y
-
-
-def _add(
-    step: Step, target: Rows, terms: Region, shares: Region | None, count: int, stride: int, gain: float
-) -> None:
-    step.launch(
-        step.target.kernel("rowwise", "add"),
-        [step.rows, teams_per_row(step, target.spans)],
-        [target.floats],
-        [terms, shares, step.live],
-        *(count, target.spans, target.stride, stride, gain),
-    )

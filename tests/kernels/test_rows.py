@@ -4,7 +4,7 @@ import pytest
 from strata.ops.program import Kind, Storage
 from strata.ops.records import JOB_ROWS
 from strata.ops.routing import route
-from strata.ops.rowwise import add, add_bias, gather, norm, swiglu
+from strata.ops.rowwise import Branch, add, add_bias, gather, norm, swiglu
 from tests.support.rig import error, given, given_rows, given_vector
 
 FLOAT32 = 2e-6
@@ -31,11 +31,16 @@ async def test_swiglu(rig, rng, width):
 
 
 @widths
-async def test_adding_shares_and_biases(rig, rng, width):
+@pytest.mark.parametrize("by_norm", [False, True])
+async def test_adding_shares_and_biases(rig, rng, width, by_norm):
     x, terms, bias = rng.normal(size=(4, width)), rng.normal(size=(4, 3, width)), rng.normal(size=width)
     shares = rng.random((4, 3))
     step, target = rig.step(4, 3), given_rows(x)
-    add(step, target, given_rows(terms, fan_out=3), 0.22, given(shares, np.float32))
+    branch = Branch(given_rows(terms, fan_out=3), given(shares, np.float32), 0.22)
+    if by_norm:
+        norm(step, target, given_vector(bias), 1e-5, branch)
+    else:
+        add(step, target, branch)
     add_bias(step, target, given_vector(bias))
     (y,) = await rig.run(step, target)
     x[:3] += (0.22 * np.einsum("rt,rtw->rw", shares, terms) + bias)[:3]
