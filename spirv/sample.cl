@@ -66,9 +66,12 @@ INLINE uint scramble(uint x) {
     return x ^ x >> 16;
 }
 
-// Exponential noise, a function of seed, position and token alone.
-INLINE float noise(uint2 key, uint token) {
-    float u = (scramble(scramble(token ^ key.x) + key.y) + 0.5f) * 0x1p-32f;
+// Between 0 and 1, and a function of seed, position and token alone.
+INLINE float uniform_noise(uint2 key, uint token) {
+    return (scramble(scramble(token ^ key.x) + key.y) + 0.5f) * 0x1p-32f;
+}
+
+INLINE float exponential(float u) {
     // The winners are the small values, where 1 - u would lose the digits that matter.
     return u < 0.01f ? u * (1 + u * (0.5f + u / 3)) : -log(1 - SMALLER(u, 0x1.fffffep-1f));
 }
@@ -100,9 +103,14 @@ INLINE uint draw(Field field, global const Pick *pick, local uint *bins, local u
     // The largest probability / noise is distributed as the probabilities are.
     uint mixed = scramble(pick->seed_low + scramble(pick->position + 0x9e3779b9u));
     uint2 key = (uint2)(mixed, scramble(pick->seed_high + scramble(mixed + pick->position)));
+    float bar = INFINITY;  // a little above this member's smallest noise / probability so far
     EACH_CANDIDATE(token, gap, field, limit) {
-        ulong rank = rank_of(-gap * coldness - log(noise(key, token)), token);
-        winner = LARGER(winner, rank);
+        float u = uniform_noise(key, token);
+        if (u * (1 + gap * coldness) > bar) continue;  // a lower bound, which spares the logarithms
+        float score = -gap * coldness - log(exponential(u));
+        winner = LARGER(winner, rank_of(score, token));
+        float ratio = 1.01f * exp(-score);
+        bar = SMALLER(bar, ratio);
     }
     return index_of(team_max(winner, space));
 }

@@ -10,6 +10,7 @@ from typing import Any
 
 from strata.bridge.backend import Barrier, Command, Copy, Fill, Launch, Wait
 from strata.bridge.opencl import Runtime, check
+from strata.ze.polling import nudge
 
 _WAIT_NAP = 100e-6  # seconds between looks at an event that another queue signals
 _SIGNALLED = b"\1\0\0\0"
@@ -159,3 +160,4 @@ class CpuQueue:
             # The thread inside clFinish is one of the runtime's workers.
             self._runtime.call("clFinish", handle)
         job.finished = True
+        nudge()

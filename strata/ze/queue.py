@@ -11,7 +11,7 @@ from strata.ze.adapter import Adapter
 from strata.ze.api import new
 from strata.ze.commands import CommandList
 from strata.ze.events import Event
-from strata.ze.polling import next_delay, poll
+from strata.ze.polling import LONGEST_NAP, next_delay, poll
 
 _MAX_IN_FLIGHT = 64
 _STATUS_INTERVAL = 0.1  # seconds; zeDeviceGetStatus makes system calls
@@ -117,7 +117,8 @@ class Submission:
         if not 0 < timeout < math.inf:
             raise ValueError(f"a wait needs a positive, finite timeout, not {timeout}")
         queue = self._queue
-        may_spin = queue._adapter.info.kind == "gpu"  # on the CPU, spinning takes a core from the kernels
+        # On the CPU each look takes a core from the kernels, so that driver nudges us when it is done.
+        nudged = queue._adapter.info.kind == "cpu"
         started = time.monotonic()
         deadline = started + timeout
         status_due = started + _STATUS_INTERVAL
@@ -146,7 +147,7 @@ class Submission:
                 if now >= deadline:
                     where = _position(reached, len(progress))
                     raise WindowTimeoutError(f"{self} made no progress for {timeout:g} s{where}")
-            return min(next_delay(now - self._submitted, expected, may_spin), deadline - now)
+            return min(LONGEST_NAP if nudged else next_delay(now - self._submitted, expected), deadline - now)
 
         try:
             await poll(step)

@@ -2,13 +2,14 @@
 
 import asyncio
 import math
+import threading
 import time
 
 import pytest
 
 from strata._errors import DeviceError, DeviceLostError, WindowTimeoutError
 from strata.ze import bindings as ze
-from strata.ze.polling import next_delay
+from strata.ze.polling import next_delay, nudge, poll
 from tests.support.engines import open_descriptors
 from tests.ze.exercise import DEADLINE
 from tests.ze.spy import Spy
@@ -147,12 +148,26 @@ async def test_a_cpu_device_is_never_polled_in_a_spin():
     assert spy.calls.count("zeFenceQueryStatus") < 200
 
 
+async def test_a_nudge_ends_a_nap_even_if_it_comes_during_a_look():
+    looks = []
+
+    def look():
+        looks.append(None)
+        if len(looks) == 1:
+            threading.Timer(0.05, nudge).start()
+        elif len(looks) == 2:
+            nudge()
+        return 3600 if len(looks) < 3 else None
+
+    await asyncio.wait_for(poll(look), DEADLINE)
+    assert len(looks) == 3
+
+
 def test_a_gpu_is_spun_on_only_near_the_expected_finish():
-    assert next_delay(0.0199, 0.02, may_spin=True) == 0
-    assert next_delay(0.0199, 0.02, may_spin=False) > 0
-    assert next_delay(0.05, 0.02, may_spin=True) > 0
-    assert 0.01 < next_delay(0, 0.02, may_spin=True) < 0.02
-    assert all(0 < next_delay(3600, expected, True) < 0.1 for expected in (None, 0.02, 1e6))
+    assert next_delay(0.0199, 0.02) == 0
+    assert next_delay(0.05, 0.02) > 0
+    assert 0.01 < next_delay(0, 0.02) < 0.02
+    assert all(0 < next_delay(3600, expected) < 0.1 for expected in (None, 0.02, 1e6))
 
 
 async def test_fences_are_reused_and_submissions_are_bounded(spy):
