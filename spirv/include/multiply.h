@@ -10,14 +10,15 @@
 // Row 0 needs no test, which leaves the one-row kernel free of branches.
 #define EACH_ROW(r, count) EACH(r, JOB_ROWS, ROWS) if (r == 0 || r < (count))
 
-#define PREFETCH_BYTES 4096
+#define PREFETCH_BYTES (TILE * BLOCK_BYTES + 768)  // a block is read out of order
 
 // A span's share of the weights that lie ahead. Asking for a whole block at once stalls the core.
 INLINE void fetch_ahead(Block block, uint span) {
 #ifdef CPU
-    enum { WORDS = (BLOCK_WORDS + BLOCK_SPANS - 1) / BLOCK_SPANS };
-    UNROLL for (uint i = 0; i < WORDS; i++)
-        fetch_early(block.words + (span * WORDS + i) * TILE + PREFETCH_BYTES / 4);
+    enum { SHARE = TILE * BLOCK_BYTES / BLOCK_SPANS };
+    // The lead grows along a tile, by the size of the next tile's lone fields.
+    global const char *ahead = (global const char *)block.words + block.index * (TILE * (BLOCK_BYTES % 4));
+    UNROLL for (uint line = 0; line < SHARE; line += 64) fetch_early(ahead + span * SHARE + PREFETCH_BYTES + line);
 #endif
 }
 

@@ -33,7 +33,7 @@ typedef ushort Short;
 typedef struct {
     global const uint *words;
     global const ushort *lone;
-    uint row;
+    uint row, index;
 } Block;
 
 // The block's word `index`, counted without its lone field.
@@ -86,5 +86,6 @@ INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint b
 
 INLINE Block block_of(global const uchar *tile, uint blocks, uint index, uint row) {
     global const uint *words = (global const uint *)(tile + blocks * (TILE * (BLOCK_BYTES % 4)));
-    return (Block){words + index * (BLOCK_WORDS * TILE), (global const ushort *)tile + index * TILE, row};
+    global const ushort *lone = (global const ushort *)tile + index * TILE;
+    return (Block){words + index * (BLOCK_WORDS * TILE), lone, row, index};
 }
