@@ -47,7 +47,8 @@ TEAM_KERNEL void merge(global float *floats, global uint *rounded, global const 
         for (uint s = 0; s < used; s++) {
             float share = used == 1 ? 1 : exp(stat[s * heads].x - top);
             total = fma(share, stat[s * heads].y, total);
-            EACH_PART(p) y.part[p] = fma((Vec)share, CONST_VECS(sums)[vec_of(s * spans + span, p)], y.part[p]);
+            EACH_PART(p)
+                y.part[p] = fma((Vec)share, CONST_VECS(sums)[vec_of(s * spans + span, p)], y.part[p]);
         }
         EACH_PART(p) y.part[p] *= 1 / total;
         store_span(floats, rounded, GRID(0) * spans + span, mine, y);

@@ -30,9 +30,10 @@ TEAM_KERNEL void tally(global uint *tallies, global const Pick *picks, global co
 
 // Writes raw = gain * logits and adjusted, both padded to whole chunks with -infinity, and each
 // chunk's summaries. Grid: (picks, any number of teams sharing the chunks).
-TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float *summaries, global uint *tallies,
-                        global const float *logits, global const Pick *picks, global const uint *masks,
-                        global const uint *live, uint chunks, uint vocabulary, uint stride, float gain) {
+TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float *summaries,
+                        global uint *tallies, global const float *logits, global const Pick *picks,
+                        global const uint *masks, global const uint *live, uint chunks, uint vocabulary,
+                        uint stride, float gain) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
     global const Pick *pick = picks + GRID(0);
@@ -42,7 +43,8 @@ TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float 
         Vec raw_top = -FLT_MAX, adjusted_top = -INFINITY, mass = 0;
         for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC) {
             Vec x = -INFINITY;
-            if (i < vocabulary) x = i + IOTA < vocabulary ? gain * *CONST_VECS(logits + GRID(0) * stride + i) : x;
+            if (i < vocabulary)
+                x = i + IOTA < vocabulary ? gain * *CONST_VECS(logits + GRID(0) * stride + i) : x;
             *AS_VECS(raw + base + i) = x;
             raw_top = LARGER(raw_top, x);
 
@@ -55,7 +57,8 @@ TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float 
                 x = count > 0 ? x - (pick->frequency * count + pick->presence) : x;
                 *tally = 0;
             }
-            if (pick->masked) x = ((UintVec)masks[(base + i) / 32] >> (i % 32 + IOTA) & 1) != 0 ? x : -INFINITY;
+            if (pick->masked)
+                x = ((UintVec)masks[(base + i) / 32] >> (i % 32 + IOTA) & 1) != 0 ? x : -INFINITY;
             *AS_VECS(adjusted + base + i) = x;
             adjusted_top = LARGER(adjusted_top, x);
         }

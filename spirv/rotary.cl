@@ -31,11 +31,12 @@ INLINE Vec normed(global const Vec *head, global const float *weights, float sca
 
 // Norms (where there are weights) and turns each head of q and k. Queries go to `queries`, times
 // `query_gain`; keys and values go to the cache. Grid: (rows, any number of teams sharing the heads).
-TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushort *values, global const float *q,
-                        global const float *k, global const float *v, global const float *q_weights,
-                        global const float *k_weights, global const float *angles, global const Row *rows,
-                        global const uint *live, uint stride, uint heads, uint kv_heads, uint size,
-                        uint turned, uint adjacent, float epsilon, float query_gain) {
+TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushort *values,
+                        global const float *q, global const float *k, global const float *v,
+                        global const float *q_weights, global const float *k_weights,
+                        global const float *angles, global const Row *rows, global const uint *live,
+                        uint stride, uint heads, uint kv_heads, uint size, uint turned, uint adjacent,
+                        float epsilon, float query_gain) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
     global const Vec *cosines = CONST_VECS(angles + GRID(0) * 2 * turned), *sines = cosines + turned / VEC;
@@ -55,7 +56,8 @@ TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushor
         for (uint i = MEMBER; i < size / VEC; i += TEAM) {
             Vec y = normed(x, weights, scale, i);
             if (i < 2 * pairs) {
-                Vec partner = adjacent ? swap_neighbours(y) : normed(x, weights, scale, i < pairs ? i + pairs : i - pairs);
+                uint opposite = i < pairs ? i + pairs : i - pairs;
+                Vec partner = adjacent ? swap_neighbours(y) : normed(x, weights, scale, opposite);
                 y = fma(y, cosines[i], partner * sines[i]);
             }
             if (query) {

@@ -49,7 +49,8 @@ TEAM_KERNEL void group(global Job *jobs, global const uint *ids, global const ui
     team_sync();
     if (MEMBER == 0) {
         places[0] = 0;
-        for (uint e = 0; e < experts; e++) places[e + 1] = places[e] + divide_up(counts[e], JOB_ROWS) * JOB_ROWS;
+        for (uint e = 0; e < experts; e++)
+            places[e + 1] = places[e] + divide_up(counts[e], JOB_ROWS) * JOB_ROWS;
     }
     team_sync();
     for (uint e = MEMBER; e < experts; e += TEAM) {

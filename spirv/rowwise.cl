@@ -3,7 +3,8 @@
 
 // Vec `i` of the sum of this row's `fan_in` terms, in order, each times its share if there are shares.
 // With a stride of 0, every row gets the same term: a bias.
-INLINE Vec sum_terms(global const float *terms, global const float *shares, uint fan_in, uint stride, uint i) {
+INLINE Vec sum_terms(global const float *terms, global const float *shares, uint fan_in, uint stride,
+                     uint i) {
     Vec sum = 0;
     for (uint term = GRID(0) * fan_in; term < (GRID(0) + 1) * fan_in; term++)
         sum = fma((Vec)(shares ? shares[term] : 1), CONST_VECS(terms + (ulong)term * stride)[i], sum);
@@ -33,7 +34,8 @@ TEAM_KERNEL void norm(global float *floats, global uint *rounded, global float *
 
 // silu(gate) * up. Each row of the window has `fan_out` rows here.
 TEAM_KERNEL void swiglu(global float *floats, global uint *rounded, global const float *gate,
-                        global const float *up, global const uint *live, uint fan_out, uint spans, uint stride) {
+                        global const float *up, global const uint *live, uint fan_out, uint spans,
+                        uint stride) {
     if (GRID(0) >= *live * fan_out) return;
     ulong start = (ulong)GRID(0) * stride;
     EACH_SPAN(span, mine, spans, GRID(1), GRID_SIZE(1)) {

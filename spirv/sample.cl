@@ -93,7 +93,8 @@ INLINE uint draw(Field field, global const Pick *pick, local uint *bins, local u
         float mass = 0;
         EACH_CANDIDATE(token, gap, field, limit) mass += exp(-gap * coldness);
         uint wanted = pick->top_p * 0x1p31f;
-        limit = narrow(field, limit, MASS, LARGER(wanted, 1), coldness, 0x1p31f / team_sum(mass, space), bins);
+        float unit = 0x1p31f / team_sum(mass, space);
+        limit = narrow(field, limit, MASS, LARGER(wanted, 1), coldness, unit, bins);
     }
     if (pick->min_p > 0) {
         float edge = fabs(log(pick->min_p)) * pick->temperature;
@@ -136,7 +137,8 @@ TEAM_KERNEL void choose(global Choice *choices, global const float *raw, global 
     float normaliser = log(team_sum(mass, space));
 
     uint chosen = pick->forced;
-    if (chosen == NO_TOKEN) chosen = draw(survey(adjusted, summaries + ADJUSTED_TOP * chunks, chunks, space), pick, bins, space);
+    if (chosen == NO_TOKEN)
+        chosen = draw(survey(adjusted, summaries + ADJUSTED_TOP * chunks, chunks, space), pick, bins, space);
     if (MEMBER == 0) choice->chosen = (Scored){chosen, raw[chosen] - model.best - normaliser};
 
     if (!pick->top_count) return;

@@ -1,6 +1,12 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.support import tiny_model
+
+# Compiled kernels are kept from run to run, apart from the user's own.
+os.environ.setdefault("STRATA_CACHE", str(Path(__file__).parent.parent / ".kernel_cache"))
 
 
 @pytest.fixture(scope="session")

@@ -96,7 +96,8 @@ async def _run(options: argparse.Namespace) -> None:
             slab = Slab(Path(), 0, BY_NAME[name], columns, outputs)
             rate = await _product_rate(device, kernels, slab, options.rows, nbytes, passes)
             print(
-                f"{name:<6}{size:>13}{slab.nbytes / 1e6:>8.1f} MB{rate / 1e9:>9.1f} GB/s{rate / ceiling:>6.0%}"
+                f"{name:<8}{size:>12}{slab.nbytes / 1e6:>8.1f} MB",
+                f"{rate / 1e9:>8.1f} GB/s{rate / ceiling:>6.0%}",
             )
 
 

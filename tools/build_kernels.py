@@ -28,7 +28,8 @@ _TO_SPIRV = (
     "-cl_khr_fp64,-__opencl_c_fp64",
     "opt-15 -opaque-pointers=0 -passes=always-inline,function(sroa,early-cse,adce),globaldce,function-attrs",
     "llvm-spirv-15 --spirv-max-version=1.3 --spirv-allow-unknown-intrinsics=llvm.x86,llvm.prefetch "
-    "--spirv-ext=+SPV_KHR_integer_dot_product,+SPV_INTEL_subgroups,+SPV_INTEL_unstructured_loop_controls -o -",
+    "--spirv-ext=+SPV_KHR_integer_dot_product,+SPV_INTEL_subgroups,"
+    "+SPV_INTEL_unstructured_loop_controls -o -",
 )
 _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
 _TO_PTX = (

@@ -62,5 +62,6 @@ INLINE void store_span(global float *floats, global uint *rounded, uint span, bo
     float low = lanes_sum(sums[0], SPAN_LANES / 2), high = exchange(low, SPAN_LANES / 2);
     if (mine) words[SPAN_HEADER + MEMBER % SPAN_LANES] = as_uint(CONVERT(codes[0], uchar4));
 #endif
-    if (mine && MEMBER % SPAN_LANES == 0) *(global float4 *)words = scale * (float4)(1, low, high, low + high);
+    if (mine && MEMBER % SPAN_LANES == 0)
+        *(global float4 *)words = scale * (float4)(1, low, high, low + high);
 }

@@ -40,8 +40,10 @@ TEAM_KERNEL void attend_decode(ATTEND_PARAMETERS) {
                 UNROLL for (uint j = 0; j < VEC; j++) {
                     uint cell = run * VEC + j;
                     // The first query fetches this page's values, and the last the next page's keys.
-                    if (query == 0) EACH_VEC(i) if (i % 2) fetch_early(values + start + (cell * VECS + i) * VEC);
-                    if (query == count - 1) EACH_VEC(i) if (i % 2) fetch_early(keys + next_start + (cell * VECS + i) * VEC);
+                    if (query == 0)
+                        EACH_VEC(i) if (i % 2) fetch_early(values + start + (cell * VECS + i) * VEC);
+                    if (query == count - 1)
+                        EACH_VEC(i) if (i % 2) fetch_early(keys + next_start + (cell * VECS + i) * VEC);
                     dots[j] = 0;
                     EACH_VEC(i) dots[j] = fma(q[i], cached(keys + start, cell * VECS + i), dots[j]);
                 }
@@ -54,7 +56,8 @@ TEAM_KERNEL void attend_decode(ATTEND_PARAMETERS) {
             float2 stat = fresh ? (float2)(-FLT_MAX, 0) : stats[index + query];
             float page_top = max_of(highest), top = LARGER(stat.x, page_top), fade = exp(stat.x - top);
             Vec total = 0, output[MAX_SIZE / VEC];
-            for (uint run = 0; run < divide_up(filled, VEC); run++) total += scores[run] = exp(scores[run] - top);
+            for (uint run = 0; run < divide_up(filled, VEC); run++)
+                total += scores[run] = exp(scores[run] - top);
             stats[index + query] = (float2)(top, fma(stat.y, fade, sum_of(total)));
 
             global Vec *kept = AS_VECS(sums + (ulong)(index + query) * SIZE);
@@ -72,7 +75,8 @@ TEAM_KERNEL void attend_decode(ATTEND_PARAMETERS) {
 #define CHAINS (HAS_AVX512 ? 8 : 4)
 
 // out[i] = out[i] * fade + sum over j < depth of matrix[i * down + j * across] * in[j], for i < count.
-INLINE void accumulate(Vec *out, Vec fade, float *matrix, uint down, uint across, Vec *in, uint count, uint depth) {
+INLINE void accumulate(Vec *out, Vec fade, float *matrix, uint down, uint across, Vec *in,
+                       uint count, uint depth) {
     for (uint first = 0; first < count; first += CHAINS) {
         Vec chain[8];
         EACH(i, 8, CHAINS) chain[i] = out[first + i] * fade;
@@ -101,7 +105,8 @@ TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
     Vec top = -FLT_MAX, total = 0;
     for (uint page = split; page <= last.position / PAGE; page += splits) {
         ulong start = cache_index(pages[last.table + page] * PAGE, kv_head, kv_heads, SIZE);
-        uint filled = SMALLER(last.position + 1 - page * PAGE, PAGE), padded = divide_up(filled, CHAINS) * CHAINS;
+        uint filled = SMALLER(last.position + 1 - page * PAGE, PAGE);
+        uint padded = divide_up(filled, CHAINS) * CHAINS;
         for (uint i = 0; i < padded * VECS; i++) widened[i] = cached(keys + start, i);
         for (uint cell = 0; cell < padded; cell++) scores[cell] = 0;
         accumulate(scores, 1, (float *)widened, SIZE, 1, q, padded, SIZE);

@@ -62,14 +62,16 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end) {
             global const HalfVec *column = (global const HalfVec *)(values + start) + j * QUERY_LANES + lane;
             output[j] *= fade;
             _Pragma("unroll 8") for (uint cell = 0; cell < filled; cell++)
-                output[j] = fma((float4)tile->scores[query][cell], from_half(column[cell * (SIZE / 4)]), output[j]);
+                output[j] = fma((float4)tile->scores[query][cell],
+                                from_half(column[cell * (SIZE / 4)]), output[j]);
         }
     }
 
     if (query >= count) return;
     uint index = head_index(number, kv_head, kv_heads, split, splits);
     EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES))
-        if (j * QUERY_LANES + lane < SIZE / 4) AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + lane] = output[j];
+        if (j * QUERY_LANES + lane < SIZE / 4)
+            AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + lane] = output[j];
     if (lane == 0) stats[index] = (float2)(top, total);
 }
 

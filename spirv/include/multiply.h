@@ -18,7 +18,8 @@ INLINE void fetch_ahead(Block block, uint span) {
     enum { SHARE = TILE * BLOCK_BYTES / BLOCK_SPANS };
     // The lead grows along a tile, by the size of the next tile's lone fields.
     global const char *ahead = (global const char *)block.words + block.index * (TILE * (BLOCK_BYTES % 4));
-    UNROLL for (uint line = 0; line < SHARE; line += 64) fetch_early(ahead + span * SHARE + PREFETCH_BYTES + line);
+    UNROLL for (uint line = 0; line < SHARE; line += 64)
+        fetch_early(ahead + span * SHARE + PREFETCH_BYTES + line);
 #endif
 }
 

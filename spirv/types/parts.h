@@ -2,7 +2,9 @@
 #pragma once
 
 // Word i of 32 codes stored as the low, then the high nibbles of four words from `first` on.
-INLINE Word nibbles(Block block, uint first, uint i) { return bits(word(block, first + i % 4), i / 4 * 4, 4, 0); }
+INLINE Word nibbles(Block block, uint first, uint i) {
+    return bits(word(block, first + i % 4), i / 4 * 4, 4, 0);
+}
 
 // Bits 4i to 4i+3 of `high`, each as bit 4 of one byte.
 INLINE Word fifth_bits(Word high, uint i) { return (high >> 4 * i & 15) * 0x02040810u & 0x10101010u; }

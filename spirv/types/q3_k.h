@@ -10,7 +10,8 @@ INLINE Codes decode(Block block, uint span) {
         Word low = bits(word(block, 8 + span / 4 * 8 + i), span % 4 * 2, 2, 0);
         c.codes[i] = low | bits(word(block, i), span, 1, 2);
     }
-    Word scales = bits(word(block, 24 + span / 2 % 2), span / 4 * 4, 4, 0) | bits(word(block, 26), span / 2 * 2, 2, 4);
+    Word scales = bits(word(block, 24 + span / 2 % 2), span / 4 * 4, 4, 0);
+    scales |= bits(word(block, 26), span / 2 * 2, 2, 4);
     UNROLL for (uint h = 0; h < 2; h++) {
         c.scale[h] = lone_half(block) * (real(byte_of(scales, span % 2 * 2 + h)) - 32);
         c.offset[h] = 4 * c.scale[h];

@@ -38,7 +38,7 @@ class Transformer:
         *,
         adjacent_rope: bool,
         normed_heads: bool = False,
-        gains: Gains = Gains(),  # noqa: B008
+        gains: Gains = Gains(),
     ) -> None:
         self.source = source
         self.vocab_size = source.rows_of("token_embd.weight")

@@ -92,7 +92,7 @@ class Binding:
                     recorder.copy(self.buffer(transfer.target), self.buffer(transfer.source))
                     continue
                 writes, reads = (
-                    [region and self.buffer(region) for region in regions]
+                    [self.buffer(region) if region else None for region in regions]
                     for regions in (transfer.writes, transfer.reads)
                 )
                 kernel = self._kernels[transfer.kernel]

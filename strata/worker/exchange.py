@@ -62,11 +62,10 @@ class Exchange:
     def read_choices(self, picks: Sequence[Pick]) -> list[Choice]:
         choices = []
         for index, pick in enumerate(picks):
-            (token, logprob), top = self._choices.item(index)
+            (token, logprob), top = self._choices[index].item()
             if math.isnan(logprob):
                 position = self._rows["position"][pick.row]
-                raise DeviceError(
-                    f"the logits at position {position} are not finite; if this repeats, the model file is damaged"
-                )
+                remedy = "if this repeats, the model file is damaged: download it again"
+                raise DeviceError(f"the logits at position {position} are not finite; {remedy}")
             choices.append(Choice(token, logprob, top[: pick.sampler.top_logprobs].tolist()))
         return choices

@@ -80,7 +80,7 @@ class Replayer:
         left = len(np.unique(chosen))
         async for table in self._store.waves(needs.layer, chosen, lambda _: progress(needs.layer)):
             self._table[: len(table)] = table
-            if left := left - np.count_nonzero(table):
+            if left := left - int(np.count_nonzero(table)):
                 await self._fly(_Flight([commands]), rows, progress)
         return _Flight([commands])
 
