@@ -7,6 +7,7 @@ from pathlib import Path
 
 from strata.bridge.select import open_device
 from strata.models.registry import describe
+from strata.models.settings import Settings
 from strata.ops.catalogue import WEIGHT_TYPES
 from strata.ops.kernels import Kernels
 from strata.ops.program import KernelId, Launch, transfers
@@ -48,7 +49,8 @@ def launched_kernels(card: str) -> set[KernelId]:
     for name, sizes in MODELS.items():
         load = Load(name, card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
         for weights in WEIGHT_TYPES:
-            plan = make_plan(describe(_one_layer(Path(name), sizes, weights)), load, target, room)
+            model = describe(_one_layer(Path(name), sizes, weights), Settings(_CONTEXT))
+            plan = make_plan(model, load, target, room)
             for program in plan.programs.by_shape.values():
                 kernels |= {command.kernel for command in transfers(program) if isinstance(command, Launch)}
     return kernels

@@ -12,6 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from strata.models.registry import describe
+from strata.models.settings import Settings
 from strata.weights.model_file import open_model
 
 _SCRIPTS = Path(sys.executable).parent
@@ -95,8 +96,8 @@ def _serve(model: Path, threads: int) -> None:
             peak = sum(map(_peak_bytes, processes))
         finally:
             server.terminate()
-    caches = describe(open_model(model)).caches(_CONTEXT // 64).values()
-    size, kv = model.stat().st_size, sum(cache.keys.nbytes + cache.values.nbytes for cache in caches)
+    kept = describe(open_model(model), Settings(_CONTEXT)).source.kv
+    size, kv = model.stat().st_size, sum(storage.nbytes for storage in kept)
     print(f"  peak memory: model {size / 1e6:.0f} + KV {kv / 1e6:.0f} + {(peak - size - kv) / 1e6:.0f} MB")
 
 

@@ -1,10 +1,9 @@
 """What the worker and the engine need from a model."""
 
-from collections.abc import Mapping
 from typing import Protocol
 
 from strata.models.source import Source
-from strata.ops.attention import Cache, Places
+from strata.ops.attention import Places
 from strata.ops.step import Rows, Step
 
 
@@ -16,14 +15,9 @@ class Architecture(Protocol):
     residual_width: int  # floats per token that pass from layer to layer
     logit_gain: float
 
-    def caches(self, pages: int) -> Mapping[int, Cache]:
-        """The KV cache of each layer that has one."""
-
     def embed(self, step: Step, places: Places, residual: Rows) -> None: ...
 
-    def run(
-        self, step: Step, places: Places, residual: Rows, layers: range, caches: Mapping[int, Cache]
-    ) -> None:
+    def run(self, step: Step, places: Places, residual: Rows, layers: range) -> None:
         """Updates the residual in place. A stage of a model is a range of its layers."""
 
     def logits(self, step: Step, residual: Rows) -> Rows: ...

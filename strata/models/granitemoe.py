@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from strata.models.blocks import Mixture
+from strata.models.feed_forward import Mixture
 from strata.models.source import Source
 from strata.models.transformer import Gains, Transformer
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from strata.models.blocks import FeedForward, Mixture
+from strata.models.feed_forward import FeedForward, Mixture
 from strata.models.source import Source
 from strata.models.transformer import Transformer
 

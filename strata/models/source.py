@@ -4,7 +4,9 @@ import numpy as np
 import numpy.typing as npt
 
 from strata._errors import ModelError
+from strata.models.settings import Settings
 from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.program import Storage
 from strata.ops.records import MAX_EXPERTS, SPAN
 from strata.ops.weights import Experts, Matrix, Slab, Vector
 from strata.weights.model_file import ModelFile, Tensor
@@ -17,11 +19,13 @@ _MAX_COLUMNS = 65_536  # a tile has to fit in one of the uploader's lanes
 class Source:
     """Keys are named without the architecture's prefix. What is claimed here gets loaded."""
 
-    def __init__(self, file: ModelFile) -> None:
+    def __init__(self, file: ModelFile, settings: Settings) -> None:
         self.file = file
+        self.settings = settings
         self.matrices: list[Matrix] = []
         self.vectors: list[Vector] = []
         self.experts: list[Experts] = []
+        self.kv: list[Storage] = []  # what the blocks keep about each sequence
         self._unclaimed = dict(file.tensors)
 
     def refuse(self, problem: str) -> ModelError:

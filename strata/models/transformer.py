@@ -1,11 +1,11 @@
 """The pre-norm transformer with one residual stream, which several architectures are variants of."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from strata.models.blocks import Attention, read_heads, read_rope
+from strata.models.attention import Attention, read_heads, read_rope
 from strata.models.source import Source
-from strata.ops.attention import Cache, Places, angles
+from strata.ops.attention import Places, angles
 from strata.ops.products import embed, project
 from strata.ops.program import Mark
 from strata.ops.rowwise import Branch, add, norm
@@ -64,21 +64,16 @@ class Transformer:
         tied = not source.has("output.weight")
         self._output = self._embedding if tied else source.matrix("output.weight", width, self.vocab_size)
 
-    def caches(self, pages: int) -> Mapping[int, Cache]:
-        return {layer: Cache(layer, self._heads, pages) for layer in range(self.layer_count)}
-
     def embed(self, step: Step, places: Places, residual: Rows) -> None:
         embed(step, places.rows, self._embedding, residual, self._gains.embedding)
 
-    def run(
-        self, step: Step, places: Places, residual: Rows, layers: range, caches: Mapping[int, Cache]
-    ) -> None:
+    def run(self, step: Step, places: Places, residual: Rows, layers: range) -> None:
         turns = angles(step, places, self._rope)
         branch = None  # each is added by the norm that follows it
         for number in layers:
             layer = self._layers[number]
             x = norm(step, residual, layer.attention_norm, self._epsilon, branch)
-            branch = replace(layer.attention(step, x, places, turns, caches[number]), gain=self._gains.branch)
+            branch = replace(layer.attention(step, x, places, turns), gain=self._gains.branch)
             x = norm(step, residual, layer.feed_forward_norm, self._epsilon, branch)
             branch = replace(layer.feed_forward(step, x), gain=self._gains.branch)
             step.commands.append(Mark(number))

@@ -16,6 +16,7 @@ import anyio
 from strata._errors import DeviceError, StrataError
 from strata.bridge.select import open_device
 from strata.models.registry import describe
+from strata.models.settings import Settings
 from strata.weights.direct import DirectReader
 from strata.weights.model_file import open_model
 from strata.worker.channel import WorkerChannel
@@ -52,7 +53,7 @@ class _Pulse:
 async def _serve(channel: WorkerChannel) -> NoReturn:
     load = await channel.receive()
     assert isinstance(load, Load)
-    model = describe(open_model(load.path))
+    model = describe(open_model(load.path), Settings(load.max_context, load.sequences))
     device = open_device(load.device, threads=load.threads)
     with DirectReader(deadline=load.window_timeout) as reader:
         runner = await Runner.load(model, load, device, reader, channel.send)

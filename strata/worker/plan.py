@@ -37,6 +37,7 @@ class Plan:
     layout: Layout
     pools: dict[int, int]  # expert slots of each size
     experts: int
+    kv_bytes: int
     arena_bytes: int
     # Where a cut program leaves its chosen experts, and finds their slots.
     chosen: Storage
@@ -55,10 +56,6 @@ class Plan:
         return self.layout.nbytes(Kind.CONSTANT) + sum(size * count for size, count in self.pools.items())
 
     @property
-    def kv_bytes(self) -> int:
-        return sum(cache.keys.nbytes + cache.values.nbytes for cache in self.programs.caches.values())
-
-    @property
     def scratch_bytes(self) -> int:
         return self.layout.nbytes(Kind.SCRATCH, Kind.STATE) - self.kv_bytes + upload.DEVICE_BYTES
 
@@ -68,7 +65,7 @@ def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Pl
     prefill = min(load.prefill or _AUTO_PREFILL[target.shape], load.max_context)
     if prefill > MAX_PREFILL:
         raise OptionError(f"a prefill of {prefill} tokens is too long; use {MAX_PREFILL} at most")
-    programs = Programs(model, target, load.max_context, load.sequences, prefill)
+    programs = Programs(model, target, prefill)
     chosen = Storage("chosen experts", max(programs.most_chosen_bytes(), 4), Kind.HOST)
     table = Storage("expert table", 8 * MAX_EXPERTS, Kind.HOST)
     arena_bytes = min(_ARENA_BYTES, room.max_alloc_bytes)
@@ -85,7 +82,8 @@ def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Pl
     else:
         budget = load.expert_cache * max((shelf.slot_bytes for shelf in shelves.values()), default=0)
     experts = sum(shelf.count for shelf in shelves.values())
-    plan = Plan(programs, layout, size_pools(shelves, budget), experts, arena_bytes, chosen, table)
+    kv_bytes = sum(storage.nbytes for storage in model.source.kv)
+    plan = Plan(programs, layout, size_pools(shelves, budget), experts, kv_bytes, arena_bytes, chosen, table)
     _check(plan, load, room)
     return plan
 

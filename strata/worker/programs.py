@@ -6,7 +6,7 @@ from strata.models.architecture import Architecture
 from strata.ops.attention import Places
 from strata.ops.catalogue import Target
 from strata.ops.program import Command, Copy, ExpertPass, Kind, Region, Storage
-from strata.ops.records import CHOICE, JOB_ROWS, PAGE, PICK, ROW, divide_up, round_up
+from strata.ops.records import CHOICE, JOB_ROWS, PICK, ROW, round_up
 from strata.ops.rowwise import gather
 from strata.ops.sampling import Picks, Sampling
 from strata.ops.step import Rows, Step
@@ -50,13 +50,10 @@ class Mailbox:
 
 
 class Programs:
-    def __init__(
-        self, model: Architecture, target: Target, context: int, sequences: int, prefill: int
-    ) -> None:
-        self.table_entries = divide_up(context, PAGE)  # of one sequence
-        self.pages = sequences * self.table_entries
+    def __init__(self, model: Architecture, target: Target, prefill: int) -> None:
+        self.table_entries = model.source.settings.table_entries
+        self.pages = model.source.settings.pages
         self.prefill = prefill
-        self.caches = model.caches(self.pages)
         self.sampling = Sampling(model.vocab_size, self.pages)
 
         most = max(prefill, JOB_ROWS)
@@ -91,7 +88,7 @@ class Programs:
         places = Places(window.device("rows"), window.device("tables"))
         self.sampling.remember(step, places)
         model.embed(step, places, self._residual)
-        model.run(step, places, self._residual, range(model.layer_count), self.caches)
+        model.run(step, places, self._residual, range(model.layer_count))
         return step.commands
 
     def _head(self, rows: int) -> list[Command]:

@@ -1,4 +1,4 @@
-"""The parts that architectures share. Each claims its tensors, and appends its operations when called."""
+"""The attention block, with its heads and its rotary positions."""
 
 import math
 
@@ -6,8 +6,7 @@ from strata.models.source import Source
 from strata.ops.attention import Angles, Cache, Heads, Places, Rope, attend, rotate_and_store
 from strata.ops.products import project
 from strata.ops.records import MAX_HEAD_SIZE
-from strata.ops.routing import route, run_experts
-from strata.ops.rowwise import Branch, add_bias, swiglu
+from strata.ops.rowwise import Branch, add_bias
 from strata.ops.step import Rows, Step
 
 
@@ -55,52 +54,20 @@ class Attention:
         self._biases = [source.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()]
         self._output = source.matrix(f"{name}output.weight", inner, width)
         self._output_bias = source.optional_vector(f"{name}output.bias", width)
+        self._cache = Cache(layer, heads, source.settings.pages)
+        source.kv += [self._cache.keys, self._cache.values]
         self._norms = None
         if normed:
             q_norm, k_norm = (source.vector(f"{name}{part}_norm.weight", heads.size) for part in "qk")
             self._norms = q_norm, k_norm
 
-    def __call__(self, step: Step, x: Rows, places: Places, angles: Angles, cache: Cache) -> Branch:
+    def __call__(self, step: Step, x: Rows, places: Places, angles: Angles) -> Branch:
         qkv = project(step, x, self._qkv)
         for part, bias in zip(qkv, self._biases, strict=True):
             add_bias(step, part, bias)
-        queries = rotate_and_store(step, places, qkv, self._heads, angles, cache, self._norms, self._epsilon)
-        (y,) = project(step, attend(step, places, queries, self._heads, cache), self._output)
+        queries = rotate_and_store(
+            step, places, qkv, self._heads, angles, self._cache, self._norms, self._epsilon
+        )
+        (y,) = project(step, attend(step, places, queries, self._heads, self._cache), self._output)
         add_bias(step, y, self._output_bias)
         return Branch(y)
-
-
-class FeedForward:
-    def __init__(self, source: Source, layer: int, width: int, hidden: int) -> None:
-        name = f"blk.{layer}.ffn_"
-        slabs = [source.slab(f"{name}{part}.weight", width, hidden) for part in ("gate", "up")]
-        self._gate_up = source.stack(f"{name}gate_up", slabs)
-        self._down = source.matrix(f"{name}down.weight", hidden, width)
-        rows = {"gate": hidden, "up": hidden, "down": width}
-        self._biases = {
-            part: source.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()
-        }
-
-    def __call__(self, step: Step, x: Rows) -> Branch:
-        gate, up = project(step, x, self._gate_up)
-        add_bias(step, gate, self._biases["gate"])
-        add_bias(step, up, self._biases["up"])
-        (y,) = project(step, swiglu(step, gate, up), self._down)
-        add_bias(step, y, self._biases["down"])
-        return Branch(y)
-
-
-class Mixture:
-    """Routed experts, weighted by a softmax over the chosen ones."""
-
-    def __init__(self, source: Source, layer: int, width: int, hidden: int) -> None:
-        count, self._chosen = source.integer("expert_count"), source.integer("expert_used_count")
-        if self._chosen > count:
-            raise source.refuse(f"it uses {self._chosen} of {count} experts")
-        self._router = source.matrix(f"blk.{layer}.ffn_gate_inp.weight", width, count)
-        self._experts = source.routed(layer, width, hidden, count)
-
-    def __call__(self, step: Step, x: Rows) -> Branch:
-        (logits,) = project(step, x, self._router)
-        chosen = route(step, logits, self._experts, self._chosen)
-        return Branch(run_experts(step, x, self._experts, chosen), chosen.shares)
