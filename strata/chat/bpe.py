@@ -11,7 +11,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from strata._errors import ModelError
 from strata.chat.vocabulary import Kind, Vocabulary, per_token
 from strata.weights.model_file import ModelFile
-from strata.weights.pre_tokenizers import PRE_TOKENIZERS
+from strata.weights.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 _SPACE = "▁"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -28,13 +28,17 @@ class Bpe:
     add_bos: bool  # unless the file says otherwise
 
 
-def byte_level(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
+def pre_tokenizer(model: ModelFile) -> PreTokenizer:
     name = model.text("tokenizer.ggml.pre", "default")
     if name not in PRE_TOKENIZERS:
         raise ModelError(
             f"{model.path} has the pre-tokenizer {name!r}; Strata knows {', '.join(PRE_TOKENIZERS)}"
         )
-    rules = PRE_TOKENIZERS[name]
+    return PRE_TOKENIZERS[name]
+
+
+def byte_level(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
+    rules = pre_tokenizer(model)
 
     # Control tokens are left out, so that no text can merge into one.
     ids = vocabulary.ids_of(Kind.NORMAL, Kind.USER_DEFINED)

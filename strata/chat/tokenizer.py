@@ -18,6 +18,18 @@ def any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
 
 
+def check_tokenizer(model: ModelFile) -> str | None:
+    """The kind of the file's tokenizer, if any. Refuses an unknown one without reading the vocabulary."""
+    kind = model.text("tokenizer.ggml.model", "none")
+    if kind in ("none", "no_vocab"):
+        return None
+    if kind not in _BUILDERS:
+        raise ModelError(f"{model.path} has the tokenizer {kind!r}; Strata knows {' and '.join(_BUILDERS)}")
+    if kind == "gpt2":
+        bpe.pre_tokenizer(model)
+    return kind
+
+
 class Tokenizer:
     """Immutable, so threads may share it."""
 
@@ -40,13 +52,9 @@ class Tokenizer:
     @classmethod
     def from_model(cls, model: ModelFile) -> Self | None:
         """None if the file has no tokenizer."""
-        kind = model.text("tokenizer.ggml.model", "none")
-        if kind in ("none", "no_vocab"):
+        kind = check_tokenizer(model)
+        if kind is None:
             return None
-        if kind not in _BUILDERS:
-            raise ModelError(
-                f"{model.path} has the tokenizer {kind!r}; Strata knows {' and '.join(_BUILDERS)}"
-            )
         vocabulary = read_vocabulary(model, sentencepiece=kind == "llama")
         try:
             merger = _BUILDERS[kind](model, vocabulary)

@@ -11,7 +11,15 @@ from strata import OptionError
 DEFAULT_MODEL = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 
 _MODEL_HELP = "a GGUF file or hf:OWNER/REPO[:QUANT]"
-_ENGINE_OPTIONS = ("device", "threads", "max_context", "prefill", "expert_cache", "window_timeout")
+_ENGINE_OPTIONS = (
+    "ple_gguf",
+    "device",
+    "threads",
+    "max_context",
+    "prefill",
+    "expert_cache",
+    "window_timeout",
+)
 # Flags of one mode, with their defaults. The parser leaves them None, so that we can tell who gave them.
 _SERVING: dict[str, object] = {"host": "127.0.0.1", "port": 8080}
 _ONE_SHOT: dict[str, object] = {"greedy": True, "max_new": 16, "stats": False, "stats_json": None}
@@ -104,6 +112,7 @@ def _add_convert_flags(parser: _Parser) -> None:
 
 def _add_engine_flags(parser: _Parser, default_context: str) -> None:
     add = parser.add_argument_group("engine").add_argument
+    add("--ple-gguf", metavar="FILE", help="take the n-gram table from this GGUF (default: the model's own)")
     add("--device", help="auto, cpu, gpu[:N], cuda, sim:a770 or sim:b70 (default: auto)")
     add("--threads", type=_integer(1), metavar="N", help="CPU threads (default: one per physical core)")
     add("--max-context", type=_integer(1), metavar="N", help=f"in tokens (default: {default_context})")

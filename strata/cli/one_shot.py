@@ -60,7 +60,10 @@ async def _check_prompt(args: argparse.Namespace, prompt: TokensFile) -> None:
     """Against the model's header, since an engine can tell only after loading the weights."""
     with showing_progress() as report:
         source = await find_source(
-            args.model, args.device or "auto", lambda step: report(step.stage, step.done, step.total)
+            args.model,
+            args.ple_gguf,
+            args.device or "auto",
+            lambda step: report(step.stage, step.done, step.total),
         )
     prompt.check_range(source.vocab_size)
     _check_fit(prompt, args.max_new, args.max_context or default_context(source.trained_context))

@@ -38,6 +38,7 @@ class Engine:
         cls,
         model: str | os.PathLike[str],
         *,
+        ple_gguf: str | os.PathLike[str] | None = None,
         device: str = "auto",
         threads: int | None = None,
         max_context: int | None = None,
@@ -60,13 +61,15 @@ class Engine:
         )
         if not isinstance(model, str | os.PathLike):
             raise Checks(OptionError).refusal("model", "a path or hf:OWNER/REPO", model)
+        if not isinstance(ple_gguf, str | os.PathLike | None):
+            raise Checks(OptionError).refusal("ple_gguf", "a path", ple_gguf)
         if on_progress is not None and (
             not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
         ):
             raise Checks(OptionError).refusal("on_progress", "a plain function", on_progress)
 
-        source = await find_source(model, options.device, on_progress)
-        load = options.load_message(source.file.path, source.trained_context)
+        source = await find_source(model, ple_gguf, options.device, on_progress)
+        load = options.load_message(source.file.path, source.trained_context, source.ple_path)
         async with aclosing(await Worker.spawn(load)) as worker:
             text = await build_text(source)  # while the worker loads
             ready = await worker.ready(on_progress)

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -30,6 +31,7 @@ class Source:
     """A model file that we can run."""
 
     file: "ModelFile"
+    ple_path: Path | None
     name: str
     vocab_size: int
     trained_context: int
@@ -45,7 +47,10 @@ async def in_thread(function: Callable[[], _T]) -> _T:
 
 
 async def find_source(
-    model: str | os.PathLike[str], device: str, on_progress: Callable[[LoadProgress], object] | None
+    model: str | os.PathLike[str],
+    ple_gguf: str | os.PathLike[str] | None,
+    device: str,
+    on_progress: Callable[[LoadProgress], object] | None,
 ) -> Source:
     """Download and convert `model` if need be, and check its header."""
     loop = asyncio.get_running_loop()
@@ -57,7 +62,7 @@ async def find_source(
             raise _AbandonedError
         loop.call_soon_threadsafe(updates.put_nowait, LoadProgress(stage=stage, done=done, total=total))
 
-    work = asyncio.create_task(in_thread(lambda: _find_source(model, device, progress)))
+    work = asyncio.create_task(in_thread(lambda: _find_source(model, ple_gguf, device, progress)))
     work.add_done_callback(lambda _: updates.put_nowait(None))
     try:
         while (update := await updates.get()) is not None:
@@ -83,25 +88,37 @@ async def build_text(source: Source) -> "Text":
 
 
 def _find_source(
-    model: str | os.PathLike[str], device: str, progress: Callable[[str, int, int], None]
+    model: str | os.PathLike[str],
+    ple_gguf: str | os.PathLike[str] | None,
+    device: str,
+    progress: Callable[[str, int, int], None],
 ) -> Source:
     from strata.bridge.select import parse_device
+    from strata.chat.tokenizer import check_tokenizer
     from strata.models.registry import describe
-    from strata.weights.hub import resolve
+    from strata.weights.hub import local_path, resolve
     from strata.weights.model_file import open_model
 
     parse_device(device)  # a misspelling should not cost a download
-    # A worker started later must find the file even if the working directory has changed.
-    path = resolve(model, progress=progress).absolute()
-    try:
-        str(path).encode()  # as the message to the worker will
-    except UnicodeEncodeError:
-        raise ModelError(f"the path {str(path)!a} is not valid UTF-8; rename it") from None
-    file = open_model(path)
+    ple_path = None if ple_gguf is None else _for_workers(local_path(ple_gguf))
+    path = _for_workers(resolve(model, progress=progress))
+    file = open_model(path, ple_path)
     architecture = describe(file)
+    check_tokenizer(file)
     return Source(
         file=file,
+        ple_path=ple_path,
         name=file.text("general.name", "") or path.stem,
         vocab_size=architecture.vocab_size,
         trained_context=architecture.context_length,
     )
+
+
+def _for_workers(path: Path) -> Path:
+    """A worker started later must find the file even if the working directory has changed."""
+    path = path.absolute()
+    try:
+        str(path).encode()  # as the message to the worker will
+    except UnicodeEncodeError:
+        raise ModelError(f"the path {str(path)!a} is not valid UTF-8; rename it") from None
+    return path

@@ -52,7 +52,7 @@ class Options:
             window_timeout=_check.number("window_timeout", window_timeout, *_TIMEOUT_RANGE),
         )
 
-    def load_message(self, path: Path, trained_context: int) -> Load:
+    def load_message(self, path: Path, trained_context: int, ple_path: Path | None) -> Load:
         context = self.max_context or default_context(trained_context)
         if context > trained_context:
             logger.warning(
@@ -63,6 +63,7 @@ class Options:
             )
         return Load(
             path=str(path),
+            ple_path=None if ple_path is None else str(ple_path),
             device=self.device,
             threads=self.threads,
             max_context=context,

@@ -44,7 +44,7 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
     is unknown. It is called often, even when nothing moves, and may raise to abort.
     """
     if not _is_hub_name(model):
-        return _local(model)
+        return local_path(model)
     repo, quant = _parse(str(model))
     folder = cache_dir().absolute() / "models" / repo
     # Says which file this name stood for last time, so that a second start needs no network.
@@ -63,7 +63,7 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
 def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
     """The safetensors folder for `model`, which is a folder or `hf:owner/repo`. This blocks."""
     if not _is_hub_name(model):
-        return _local(model)
+        return local_path(model)
     repo, quant = _parse(str(model))
     if quant:
         raise ModelError(f"a checkpoint has no quantisation to choose; write hf:{repo}")
@@ -75,12 +75,12 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | Non
     return _download_checkpoint(repository)
 
 
+def local_path(model: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises on an unknown ~user)
+
+
 def _is_hub_name(model: str | os.PathLike[str]) -> bool:
     return isinstance(model, str) and model.startswith(_PREFIX)
-
-
-def _local(model: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises on an unknown ~user)
 
 
 def _parse(model: str) -> tuple[str, str | None]:

@@ -4,7 +4,7 @@ import math
 import os
 import stat
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,8 @@ from strata.weights.header import (
 )
 from strata.weights.shards import shard_names
 from strata.weights.types import QuantType
+
+NGRAM_TABLE = "per_layer_token_embd.weight"
 
 # A header does not state its length, so we try these in turn. 248,320 tokens need about 11 MiB.
 _HEADER_READS = (16 << 20, 64 << 20, 256 << 20)
@@ -84,26 +86,31 @@ class ModelFile:
         return ModelError(f"{self.path}: the key {key} must be {expected}; use another file of this model")
 
 
-def open_model(path: str | os.PathLike[str]) -> ModelFile:
-    """Read and check the headers of the model to which `path` belongs. No file stays open."""
+def open_model(path: str | os.PathLike[str], ple: str | os.PathLike[str] | None = None) -> ModelFile:
+    """Read and check the headers of the model to which `path` belongs. No file stays open.
+
+    `ple` is a GGUF file, or a lone shard, whose n-gram table takes the place of the model's own.
+    """
     named = Path(path)
     header = _read_header(named)
-    headers = _read_shards(named, header) if _split_value(named, header, "count", 1) > 1 else {named: header}
-    first = next(iter(headers))
-
-    tensors: dict[str, Tensor] = {}
-    for shard, header in headers.items():
-        for entry in header.tensors:
-            if entry.name in tensors:
-                raise ModelError(f"{shard} repeats the tensor {entry.name}; download or convert it again")
-            offset = header.data_offset + entry.offset
-            tensors[entry.name] = Tensor(entry.name, entry.type, entry.shape, shard, offset, entry.nbytes)
-    if len(headers) > 1 and len(tensors) != _split_value(first, headers[first], "tensors.count", 0):
-        raise ModelError(f"the shards of {first} do not hold all of its tensors; download them again")
-
+    table = None if ple is None else _tensors({Path(ple): _read_header(Path(ple))}).get(NGRAM_TABLE)
+    if _split_value(named, header, "count", 1) > 1:
+        headers = _read_shards(named, header, has_table=table is not None)
+    else:
+        headers = {named: header}
+    first, tensors = next(iter(headers)), _tensors(headers)
     model = ModelFile(tuple(headers), _Metadata(first, headers[first].metadata), tensors)
-    model.text("general.architecture")
-    return model
+    architecture = model.architecture
+    if ple is None:
+        return model
+
+    if f"{architecture}.ple.layers" not in model.metadata:
+        raise ModelError(f"{first} uses no n-gram table, so has no use for {ple}; leave out --ple-gguf")
+    if table is None and named.samefile(ple):  # any shard's name stands for the whole model
+        table = tensors.get(NGRAM_TABLE)
+    if table is None:
+        raise ModelError(f"{ple} lacks the n-gram table {NGRAM_TABLE}; give --ple-gguf the file that has it")
+    return replace(model, tensors=tensors | {NGRAM_TABLE: table})
 
 
 def read_tensor(tensor: Tensor) -> bytes:
@@ -137,7 +144,19 @@ class _Metadata(Mapping[str, Any]):
         return len(self._values)
 
 
-def _read_shards(named: Path, header: Header) -> dict[Path, Header]:
+def _tensors(headers: dict[Path, Header]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for shard, header in headers.items():
+        for entry in header.tensors:
+            if entry.name in tensors:
+                raise ModelError(f"{shard} repeats the tensor {entry.name}; download or convert it again")
+            offset = header.data_offset + entry.offset
+            tensors[entry.name] = Tensor(entry.name, entry.type, entry.shape, shard, offset, entry.nbytes)
+    return tensors
+
+
+def _read_shards(named: Path, header: Header, *, has_table: bool) -> dict[Path, Header]:
+    """With `has_table`, a shard that held nothing but the n-gram table may be missing."""
     count = _split_value(named, header, "count", 1)
     paths = [named.with_name(name) for name in shard_names(named.name)]
     if len(paths) != count:
@@ -149,12 +168,22 @@ def _read_shards(named: Path, header: Header) -> dict[Path, Header]:
     headers = {}
     for number, path in enumerate(paths):
         if not path.exists():
-            raise ModelError(f"{path} is missing; download all {count} shards into one folder")
+            continue
         shard = header if path == named else _read_header(path)
         found = [_split_value(path, shard, key, -1) for key in ("no", "count", "tensors.count")]
         if found != [number, count, total]:
             raise ModelError(f"{path} is not shard {number + 1} of this model; download it again")
         headers[path] = shard
+
+    held = _tensors(headers)
+    missing = [path for path in paths if path not in headers]
+    lacks_only_table = len(held) == total - 1 and NGRAM_TABLE not in held
+    if has_table and lacks_only_table and len(missing) == 1 and paths[0] in headers:
+        return headers
+    if missing:
+        raise ModelError(f"{missing[0]} is missing; download all {count} shards into one folder")
+    if len(held) != total:
+        raise ModelError(f"the shards of {paths[0]} do not hold all of its tensors; download them again")
     return headers
 
 

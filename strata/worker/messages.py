@@ -21,6 +21,7 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     expert_cache: int | None  # None: auto
     window_timeout: float  # seconds without progress
     sequences: int = 1
+    ple_path: str | None = None  # the file of the n-gram table, if the user named one
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
