@@ -21,7 +21,7 @@ def test_it_prints_sixteen_greedy_ids(call, workers, tiny_gguf, tokens):
 
 
 def test_it_goes_on_past_end_of_turn(call, workers, tiny_gguf, tokens):
-    end = tiny_model.VOCAB - 1
+    end = tiny_model.VOCABULARY - 1
     workers.rewrite(Script(tokens=[end, 5]))
     _, out, _ = call(serve_main, tiny_gguf, "--tokens-file", tokens, "--max-new", 3)
     assert out == f"output  : {end} 5 {end}\n"
