@@ -1,20 +1,21 @@
 // Rotary position embedding, and the way into the KV cache.
 #define GPU_TEAM 64
+#include "cache.h"
+#include "rope.h"
 #include "team.h"
-#include "window.h"
 
 // Fills angles[row][cosine, sine][turned]. The sine has the sign that its value's partner needs.
-// A rate is in 2^-64 turns per position, so wrapping reduces the angle exactly. Grid: (rows).
+// Grid: (rows).
 TEAM_KERNEL void angles(global float *output, global const ulong *rates, global const Row *rows,
                         global const uint *live, uint turned, uint adjacent, float gain) {
     if (GRID(0) >= *live) return;
     global float *cosines = output + GRID(0) * 2 * turned, *sines = cosines + turned;
     for (uint pair = MEMBER; pair < turned / 2; pair += TEAM) {
-        float half_turns = (int)(rates[pair] * rows[GRID(0)].position >> 32) * 0x1p-31f;
-        uint first = adjacent ? 2 * pair : pair, second = first + (adjacent ? 1 : turned / 2);
-        cosines[first] = cosines[second] = gain * cospi(half_turns);
-        sines[second] = gain * sinpi(half_turns);
-        sines[first] = -sines[second];
+        float2 angle = gain * angle_at(rates[pair], rows[GRID(0)].position);
+        uint2 at = pair_places(pair, turned, adjacent);
+        cosines[at.x] = cosines[at.y] = angle.x;
+        sines[at.x] = -angle.y;
+        sines[at.y] = angle.y;
     }
 }
 
@@ -35,8 +36,8 @@ TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushor
                         global const float *q, global const float *k, global const float *v,
                         global const float *q_weights, global const float *k_weights,
                         global const float *angles, global const Row *rows, global const uint *live,
-                        uint stride, uint heads, uint kv_heads, uint size, uint turned, uint adjacent,
-                        float epsilon, float query_gain) {
+                        uint stride, uint q_step, uint heads, uint kv_heads, uint size, uint turned,
+                        uint adjacent, float epsilon, float query_gain) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
     global const Vec *cosines = CONST_VECS(angles + GRID(0) * 2 * turned), *sines = cosines + turned / VEC;
@@ -44,7 +45,7 @@ TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushor
     for (uint h = GRID(1); h < heads + kv_heads; h += GRID_SIZE(1)) {
         bool query = h < heads;
         uint head = query ? h : h - heads;
-        ulong start = (ulong)GRID(0) * stride + head * size;
+        ulong start = (ulong)GRID(0) * stride + head * (query ? q_step : size);
         global const Vec *x = CONST_VECS((query ? q : k) + start);
         global const float *weights = query ? q_weights : k_weights;
         float scale = 1;
@@ -63,7 +64,7 @@ TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushor
             if (query) {
                 AS_VECS(queries + ((ulong)GRID(0) * heads + head) * size)[i] = y * query_gain;
             } else {
-                ulong index = cache_index(rows[GRID(0)].cell, head, kv_heads, size);
+                ulong index = (ulong)entry_of(rows[GRID(0)].cell, head, kv_heads) * size;
                 ((global HalfVec *)(keys + index))[i] = to_half(y);
                 ((global HalfVec *)(values + index))[i] = to_half(CONST_VECS(v + start)[i]);
             }

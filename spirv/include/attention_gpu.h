@@ -7,36 +7,51 @@
 typedef struct {
     float4 queries[TILE_QUERIES][MAX_SIZE / 4];
     float scores[TILE_QUERIES][PAGE + 1];
+    uint entries[PAGE];  // of a selection's page
 } Tile;
 
-// Takes queries `first` up to `end` at most.
-INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end) {
+// Vecs 2 * i and 2 * i + 1 of a key.
+INLINE float8 key_pair(global const uchar *keys, uint entry, uint i) {
+    if (KEY_BITS < 16) return (float8)(KEY(entry, 2 * i), KEY(entry, 2 * i + 1));
+    ushort8 halves = as_ushort8(((global const uint4 *)(keys + codes_start(16, SIZE, entry)))[i]);
+    return (float8)(from_half(halves.lo), from_half(halves.hi));
+}
+
+// Takes queries `first` up to `end` at most. If `selected`, they are of one row.
+INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bool selected) {
     uint kv_head = GRID(0) / splits, split = GRID(0) % splits;
     uint count = SMALLER(end - first, TILE_QUERIES);
     Row last = rows[(first + count - 1) / GROUP];
-    if (split > last.position / PAGE) return;
+    uint most = seen_from(last.position, kept);
+    if (split * PAGE >= most) return;
 
     uint query = MEMBER / QUERY_LANES, lane = MEMBER % QUERY_LANES;
-    uint number = first + SMALLER(query, count - 1), position = rows[number / GROUP].position;
+    uint number = first + SMALLER(query, count - 1), reach = seen_from(rows[number / GROUP].position, kept);
     global const Vec *own = CONST_VECS(queries + (ulong)head_index(number, kv_head, kv_heads, 0, 1) * SIZE);
     for (uint i = lane; i < SIZE / 4; i += QUERY_LANES) tile->queries[query][i] = own[i];
 
     float top = -FLT_MAX, total = 0;
     float4 output[MAX_SIZE / 4 / QUERY_LANES] = {0};
-    for (uint page = split; page <= last.position / PAGE; page += splits) {
-        ulong start = cache_index(pages[last.table + page] * PAGE, kv_head, kv_heads, SIZE);
+    for (uint page = split; page * PAGE < most; page += splits) {
+        uint start = selected ? 0 : entry_of(pages[last.table + page] * PAGE, kv_head, kv_heads);
         // Cells past the last position may hold anything, NaN included, so they are never read.
-        uint filled = SMALLER(last.position + 1 - page * PAGE, PAGE);
+        uint filled = SMALLER(most - page * PAGE, PAGE);
         team_sync();
 
         uint key = MEMBER % PAGE, scored = MEMBER / PAGE * KEY_QUERIES;
         if (key < filled && scored < count) {
+            uint entry = start + key;
+            if (selected) {
+                uint cell = selected_cell(selection, kept, first / GROUP, page * PAGE + key);
+                entry = entry_of(cell, kv_head, kv_heads);
+                if (scored == 0) tile->entries[key] = entry;
+            }
             float4 dots[KEY_QUERIES] = {0};
             _Pragma("unroll 4") for (uint i = 0; i < SIZE / 8; i++) {
-                ushort8 k = as_ushort8(((global const uint4 *)(keys + start + key * SIZE))[i]);
+                float8 k = key_pair(keys, entry, i);
                 UNROLL for (uint j = 0; j < KEY_QUERIES; j++) {
                     local const float4 *q = &tile->queries[scored + j][2 * i];
-                    dots[j] = fma(from_half(k.hi), q[1], fma(from_half(k.lo), q[0], dots[j]));
+                    dots[j] = fma(k.hi, q[1], fma(k.lo, q[0], dots[j]));
                 }
             }
             UNROLL for (uint j = 0; j < KEY_QUERIES; j++) tile->scores[scored + j][key] = sum_of(dots[j]);
@@ -45,7 +60,7 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end) {
 
         float4 scores;
         UNROLL for (uint j = 0; j < 4; j++) {
-            bool seen = query < count && page * PAGE + lane + j * QUERY_LANES <= position;
+            bool seen = query < count && page * PAGE + lane + j * QUERY_LANES < reach;
             scores[j] = seen ? tile->scores[query][lane + j * QUERY_LANES] : -INFINITY;
         }
         float page_top = lanes_max(max_of(scores), QUERY_LANES), new_top = LARGER(top, page_top);
@@ -59,11 +74,11 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end) {
         if (query >= count) continue;
         EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES)) {
             if (j * QUERY_LANES + lane >= SIZE / 4) continue;
-            global const HalfVec *column = (global const HalfVec *)(values + start) + j * QUERY_LANES + lane;
             output[j] *= fade;
-            _Pragma("unroll 8") for (uint cell = 0; cell < filled; cell++)
-                output[j] = fma((float4)tile->scores[query][cell],
-                                from_half(column[cell * (SIZE / 4)]), output[j]);
+            _Pragma("unroll 8") for (uint cell = 0; cell < filled; cell++) {
+                float4 value = VALUE(selected ? tile->entries[cell] : start + cell, j * QUERY_LANES + lane);
+                output[j] = fma((float4)tile->scores[query][cell], value, output[j]);
+            }
         }
     }
 
@@ -75,16 +90,15 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end) {
     if (lane == 0) stats[index] = (float2)(top, total);
 }
 
-#define ATTEND_ARGUMENTS sums, stats, queries, keys, values, pages, rows, live, kv_heads, splits
-
-TEAM_KERNEL void attend_decode(ATTEND_PARAMETERS) {
+TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     local Tile tile;
+    if (GRID(2) >= *live || rows[GRID(2)].position < border) return;
     uint first = GRID(2) * GROUP;
-    if (GRID(2) < *live) attend(ATTEND_ARGUMENTS, &tile, first + GRID(1) * TILE_QUERIES, first + GROUP);
+    attend(ATTEND_ARGUMENTS, &tile, first + GRID(1) * TILE_QUERIES, first + GROUP, RATIO != 0);
 }
 
 TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
     local Tile tile;
-    uint first = GRID(1) * TILE_QUERIES;
-    if (first < *live * GROUP) attend(ATTEND_ARGUMENTS, &tile, first, *live * GROUP);
+    uint first = GRID(1) * TILE_QUERIES, end = rows_before(border, rows, *live) * GROUP;
+    if (first < end) attend(ATTEND_ARGUMENTS, &tile, first, end, false);
 }

@@ -2,6 +2,8 @@
 
 import math
 
+from strata.models.indexer import read_indexer
+from strata.models.scaling import read_scaling
 from strata.models.source import Source
 from strata.ops.attention import Angles, Cache, Heads, Places, Rope, attend, rotate_and_store
 from strata.ops.products import project
@@ -28,29 +30,43 @@ def read_rope(source: Source, heads: Heads, *, adjacent: bool) -> Rope:
     if turned > heads.size:
         raise source.refuse(f"it rotates {turned} values of a head of {heads.size}")
     base = source.number("rope.freq_base", 10000.0)
-    frequencies = [base ** (-2 * pair / turned) for pair in range(turned // 2)]
+    if base <= 1:
+        raise source.refuse(f"its rope base is {base}, and must exceed 1")
+    scaling = read_scaling(source)
+    frequencies = [
+        base ** (-2 * pair / turned) / by for pair, by in enumerate(scaling.divisors(base, turned))
+    ]
     if source.has("rope_freqs.weight"):
         divisors = source.values("rope_freqs.weight", turned // 2).tolist()
         if not all(0 < divisor < math.inf for divisor in divisors):
             raise source.refuse("rope_freqs.weight is damaged")
         frequencies = [frequency / divisor for frequency, divisor in zip(frequencies, divisors, strict=True)]
 
-    scaling, factor = source.text("rope.scaling.type", "linear"), source.number("rope.scaling.factor", 1.0)
-    if scaling == "linear":
-        frequencies = [frequency / factor for frequency in frequencies]
-    elif scaling != "none":
-        raise source.refuse(f"Strata has no {scaling!r} rope scaling")
-    return Rope(frequencies, adjacent=adjacent)
+    return Rope(frequencies, adjacent=adjacent, gain=scaling.gain)
 
 
 class Attention:
-    def __init__(self, source: Source, layer: int, width: int, heads: Heads, *, normed: bool) -> None:
+    def __init__(
+        self,
+        source: Source,
+        layer: int,
+        width: int,
+        heads: Heads,
+        *,
+        normed: bool,
+        gated: bool = False,
+        indexed: bool = False,
+    ) -> None:
+        """If `gated`, each head of Q is followed by a gate. If `indexed`, the layer may have an indexer."""
         name, inner, kv = f"blk.{layer}.attn_", heads.count * heads.size, heads.kv_count * heads.size
-        rows = {"q": inner, "k": kv, "v": kv}
+        rows = {"q": 2 * inner if gated else inner, "k": kv, "v": kv}
         parts = {f"{name}{part}.weight": count for part, count in rows.items()}
         self._heads = heads
         self._epsilon = source.number("attention.layer_norm_rms_epsilon")
-        self._qkv = source.stack(f"{name}qkv", source.slabs(f"{name}qkv.weight", parts, width))
+        self._gated = gated
+        self._indexer = read_indexer(source, layer, width, heads.size) if indexed else None
+        slabs = source.slabs(f"{name}qkv.weight", parts, width)
+        self._input = source.stack(f"{name}qkv", slabs + (self._indexer.slabs if self._indexer else []))
         self._biases = [source.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()]
         self._output = source.matrix(f"{name}output.weight", inner, width)
         self._output_bias = source.optional_vector(f"{name}output.bias", width)
@@ -62,12 +78,17 @@ class Attention:
             self._norms = q_norm, k_norm
 
     def __call__(self, step: Step, x: Rows, places: Places, angles: Angles) -> Branch:
-        qkv = project(step, x, self._qkv)
+        q, k, v, *for_indexer = project(step, x, self._input)
+        qkv = q, k, v
         for part, bias in zip(qkv, self._biases, strict=True):
             add_bias(step, part, bias)
         queries = rotate_and_store(
             step, places, qkv, self._heads, angles, self._cache, self._norms, self._epsilon
         )
-        (y,) = project(step, attend(step, places, queries, self._heads, self._cache), self._output)
+        selection = self._indexer(step, for_indexer, places, angles.rope) if self._indexer else None
+        attended = attend(
+            step, places, queries, self._heads, self._cache, selection, q if self._gated else None
+        )
+        (y,) = project(step, attended, self._output)
         add_bias(step, y, self._output_bias)
         return Branch(y)

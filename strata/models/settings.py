@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 from strata.ops.records import PAGE, divide_up
 
+ROPE_SCALINGS = ("none", "linear", "yarn")
+
 
 @dataclass(frozen=True)
 class Settings:
     context: int = PAGE  # tokens of one sequence
     sequences: int = 1
+    rope_scaling: str | None = None  # None: the file's, as for the scale
+    rope_scale: float | None = None
 
     @property
     def table_entries(self) -> int:

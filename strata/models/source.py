@@ -53,6 +53,12 @@ class Source:
     def text(self, key: str, default: str) -> str:
         return self.file.text(self._key(key), default)
 
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        return self.file.integers(self._key(key), default)
+
+    def has_key(self, key: str) -> bool:
+        return self._key(key) in self.file.metadata
+
     def has(self, tensor: str) -> bool:
         return tensor in self.file.tensors
 
@@ -98,6 +104,10 @@ class Source:
         down = self.slab(f"blk.{layer}.ffn_down_exps.weight", hidden, width, count)
         self.experts.append(Experts(layer, count, gate, up, down))
         return self.experts[-1]
+
+    def pass_over(self, name: str) -> None:
+        """Claims a tensor without loading it."""
+        self._unclaimed.pop(name, None)
 
     def check_all_claimed(self) -> None:
         """Ignoring a tensor would give wrong answers in silence."""

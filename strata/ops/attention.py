@@ -15,6 +15,7 @@ from strata.ops.weights import Vector
 _TILE_QUERIES = 16
 _CPU_DECODE_TEAMS = 16  # fixed, so that results do not depend on the number of threads
 _MAX_SPLITS = 32
+_NO_BORDER = 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,15 @@ class Angles:
     table: Region
 
 
+@dataclass(frozen=True)
+class Selection:
+    """What each row attends to: its `kept` best blocks of `ratio` positions, and its open block."""
+
+    cells: Region  # uint32 [rows][kept + 1]: the first of each block
+    ratio: int
+    kept: int
+
+
 class Cache:
     """One layer's fp16 keys and values."""
 
@@ -82,45 +92,67 @@ def rotate_and_store(
     norms: tuple[Vector, Vector] | None = None,
     epsilon: float = 0.0,
 ) -> Rows:
-    """Norms and turns q and k per head, caches k and v, and returns the queries."""
+    """Norms and turns q and k per head, caches k and v, and returns the queries.
+
+    A head of q may be followed by its gate.
+    """
     q, k, v = qkv
-    queries = step.new_rows("queries", q.width)
+    queries = step.new_rows("queries", heads.count * heads.size)
     weights = [norm.storage.at() for norm in norms] if norms else [None, None]
     step.launch(
         step.target.kernel("rotary", "rotate"),
         [step.rows, 1 if step.target.cpu else heads.count + heads.kv_count],
         [queries.floats, cache.keys.at(), cache.values.at()],
         [q.floats, k.floats, v.floats, *weights, angles.table, places.rows, step.live],
-        *(q.stride, heads.count, heads.kv_count, heads.size),
+        *(q.stride, q.width // heads.count, heads.count, heads.kv_count, heads.size),
         *(angles.rope.turned, int(angles.rope.adjacent), epsilon, heads.gain),
     )
     return queries
 
 
-def attend(step: Step, places: Places, queries: Rows, heads: Heads, cache: Cache) -> Rows:
-    """softmax(q · k) · v over each row's own position and those before it."""
+def attend(
+    step: Step,
+    places: Places,
+    queries: Rows,
+    heads: Heads,
+    cache: Cache,
+    selection: Selection | None = None,
+    gated: Rows | None = None,
+) -> Rows:
+    """softmax(q · k) · v over each row's selection, or else its own position and all before it.
+
+    `gated` is the projection of q, if each head is followed there by a gate for its result.
+    """
+    cells, ratio, kept = (selection.cells, selection.ratio, selection.kept) if selection else (None, 0, 0)
+    constants = heads.size, heads.group, ratio, 16, 16
     if step.prompt:
-        name, splits = "attend_prompt", 1
-        grid = [heads.kv_count, divide_up(step.rows * heads.group, _TILE_QUERIES)]
+        # Until there are more blocks than are kept, rows see everything and so can share its reading.
+        splits, border = 1, (kept + 1) * ratio - 1 if selection else _NO_BORDER
     else:
         teams = _CPU_DECODE_TEAMS if step.target.cpu else 2 * step.target.units
-        name, splits = "attend_decode", min(_MAX_SPLITS, divide_up(teams, heads.kv_count))
-        grid = [heads.kv_count * splits, divide_up(heads.group, _TILE_QUERIES), step.rows]
+        splits, border = min(_MAX_SPLITS, divide_up(teams, heads.kv_count)), 0
+    grids = {}
+    if step.prompt:
+        grids["attend_prompt"] = [divide_up(min(step.rows, border) * heads.group, _TILE_QUERIES)]
+    if border != _NO_BORDER:
+        grids["attend_rows"] = [divide_up(heads.group, _TILE_QUERIES), step.rows]
+
     sums = step.scratch("attention sums", 4 * step.rows * splits * queries.width)
     stats = step.scratch("attention stats", 8 * step.rows * splits * heads.count)
-    step.launch(
-        step.target.kernel("attention", name, heads.size, heads.group),
-        grid,
-        [sums, stats],
-        [queries.floats, cache.keys.at(), cache.values.at(), places.pages, places.rows, step.live],
-        *(heads.kv_count, splits),
-    )
+    for name, grid in grids.items():
+        step.launch(
+            step.target.kernel("attention", name, *constants),
+            [heads.kv_count * splits, *grid],
+            [sums, stats],
+            [queries.floats, cache.keys.at(), cache.values.at(), places.pages, cells, places.rows, step.live],
+            *(heads.kv_count, splits, kept, border),
+        )
     y = step.new_input("attended", queries.width)
     step.launch(
-        step.target.kernel("attention", "merge", heads.size, heads.group),
+        step.target.kernel("attention", "merge", *constants),
         [step.rows, teams_per_row(step, y.spans)],
         [y.floats, y.rounded],
-        [sums, stats, places.rows, step.live],
-        *(heads.count, splits),
+        [sums, stats, gated.floats.skip(4 * heads.size) if gated else None, places.rows, step.live],
+        *(heads.count, splits, kept, gated.stride if gated else 0),
     )
     return y

@@ -18,6 +18,7 @@ LONE_FIELD_LAST = ("Q3_K", "Q6_K")
 _GPU_TEAMS = {
     "attention": 256,
     "embed": 64,
+    "indexer": 256,
     "logits": 64,
     "pack": 256,
     "product": 256,

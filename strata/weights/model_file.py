@@ -72,6 +72,14 @@ class ModelFile:
     def strings(self, key: str) -> list[str]:
         return self._get(key, None, (list,), "a list of strings")
 
+    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
+        if key not in self.metadata:
+            return self._get(key, default, (), "a list of integers")
+        values = self.metadata[key]
+        if getattr(values, "ndim", 0) != 1 or values.dtype.kind not in "iub":
+            raise self._ill_typed(key, "a list of integers")
+        return [int(value) for value in values]
+
     def _get(self, key: str, default: _T | None, kinds: tuple[type, ...], expected: str) -> _T:
         if key not in self.metadata:
             if default is None:

@@ -88,6 +88,7 @@ def main() -> NoReturn:
     channel = WorkerChannel(connection)
     logging.getLogger("strata").addHandler(_Forwarder(channel))
     logging.getLogger("strata").setLevel(logging.DEBUG)
+    logging.getLogger("strata.models").setLevel(logging.ERROR)  # the engine has read the same file
 
     async def serve() -> NoReturn:
         try:

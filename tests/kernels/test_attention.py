@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from strata.ops.attention import Cache, Heads, Places, Rope, angles, attend, rotate_and_store
+from strata.ops.attention import Cache, Heads, Places, Rope, Selection, angles, attend, rotate_and_store
 from strata.ops.records import PAGE, ROW
+from tests.support.attention import attention, rms, turn
 from tests.support.rig import error, given, given_rows, given_vector
 
 FLOAT32 = 1e-5
@@ -11,7 +12,7 @@ ENTRIES = 40  # pages of a sequence
 
 shapes = pytest.mark.parametrize(
     "heads",
-    [Heads(3, 3, 32, 0.2), Heads(9, 3, 64, 0.125), Heads(18, 1, 96, 0.1), Heads(4, 2, 256, 0.06)],
+    [Heads(3, 3, 32, 0.2), Heads(9, 3, 64, 0.125), Heads(18, 1, 96, 0.1), Heads(24, 2, 256, 0.06)],
     ids=lambda heads: f"{heads.count}-{heads.kv_count}-{heads.size}",
 )
 
@@ -34,22 +35,28 @@ class Scene:
         records = [(0, at, s * ENTRIES, self.tables[s, at // PAGE] * PAGE + at % PAGE) for s, at in rows]
         return Places(given(np.array(records, ROW)), given(self.tables, np.uint32))
 
-    def expected(self, queries, rows):
-        results = []
-        for query, (sequence, at) in zip(queries, rows, strict=False):
-            keys, values = self.kv[:, sequence, : at + 1].astype(np.float64).repeat(self.heads.group, axis=2)
-            scores = np.einsum("hd,phd->hp", query.reshape(self.heads.count, -1), keys)
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            results.append(
-                np.einsum("hp,phd->hd", weights / weights.sum(axis=1, keepdims=True), values).ravel()
-            )
-        return np.array(results)
+    def expected(self, queries, rows, seen=None):
+        """`seen` has each row's positions, if it does not see all."""
+        seen = seen or [np.s_[: at + 1] for _, at in rows]
+        each = zip(queries, rows, seen, strict=False)
+        return np.array([attention(query, *self.kv[:, s, positions]) for query, (s, _), positions in each])
 
-    async def attend(self, rig, queries, rows, prompt=False):
+    def selection(self, rng, rows, ratio, kept):
+        """Random blocks for each row, and the positions that it then sees."""
+        cells, seen = np.full((len(rows), kept + 1), 0xFFFFFFFF), []
+        for row, (sequence, at) in zip(cells, rows, strict=True):
+            finished = (at + 1) // ratio
+            blocks = np.append(np.sort(rng.permutation(finished)[:kept]), finished)
+            positions = (ratio * blocks[:, None] + np.arange(ratio)).ravel()
+            seen.append(positions[positions <= at])
+            firsts = seen[-1][::ratio]
+            row[: len(firsts)] = self.tables[sequence, firsts // PAGE] * PAGE + firsts % PAGE
+        return Selection(given(cells, np.uint32), ratio, kept), seen
+
+    async def attend(self, rig, queries, rows, prompt=False, **options):
         step = rig.step(len(queries), len(rows), prompt)
-        (y,) = await rig.run(
-            step, attend(step, self.places(rows), given_rows(queries), self.heads, self.cache)
-        )
+        y = attend(step, self.places(rows), given_rows(queries), self.heads, self.cache, **options)
+        (y,) = await rig.run(step, y)
         return y[: len(rows)]
 
 
@@ -72,17 +79,28 @@ async def test_a_prompt_chunk(rig, rng, heads, start, count):
     assert error(await scene.attend(rig, queries, rows, prompt=True), scene.expected(queries, rows)) < FLOAT32
 
 
-def turn(x, positions, frequencies, adjacent):
-    """[rows][heads][size], as complex numbers times e^(i position frequency)."""
-    half, y = len(frequencies), x.copy()
-    real, imaginary = (
-        (np.s_[0 : 2 * half : 2], np.s_[1 : 2 * half : 2])
-        if adjacent
-        else (np.s_[:half], np.s_[half : 2 * half])
-    )
-    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * np.outer(positions, frequencies))[:, None]
-    y[..., real], y[..., imaginary] = turned.real, turned.imag
-    return y
+@pytest.mark.parametrize(("heads", "ratio"), [(Heads(24, 2, 256, 0.06), 4), (Heads(18, 1, 96, 0.1), 8)])
+@pytest.mark.parametrize(
+    ("prompt", "rows"),
+    [
+        (False, [(0, 2496), (0, 2497), (0, 2498), (0, 2499), (1, 0), (1, 130), (1, 131), (1, 135)]),
+        (True, [(1, at) for at in range(120, 141)]),  # from seeing everything to selecting
+        (True, [(0, 2499)]),
+    ],
+    ids=["decode", "prompt", "one"],
+)
+async def test_gated_attention_over_a_selection(rig, rng, heads, ratio, prompt, rows):
+    scene = Scene(rng, heads, [2500, 141])
+    queries = rng.normal(0, 0.3, (len(rows), heads.count * heads.size))
+    projected = rng.normal(0, 2, (len(rows), heads.count, 2, heads.size))
+    selection, seen = scene.selection(rng, rows, ratio, 128 // ratio)
+    gated = given_rows(projected.reshape(len(rows), -1))
+    actual = await scene.attend(rig, queries, rows, prompt, selection=selection, gated=gated)
+    gates = 1 / (1 + np.exp(-projected[:, :, 1].reshape(len(rows), -1)))
+    assert error(actual, scene.expected(queries, rows, seen) * gates) < FLOAT32
+    if not prompt:
+        alone = await scene.attend(rig, queries[:1], rows[:1], selection=selection, gated=gated)
+        assert np.array_equal(alone, actual[:1])
 
 
 @shapes
@@ -94,7 +112,8 @@ async def test_rotating_and_storing(rig, rng, heads, adjacent, normed, whole):
     frequencies = 1e6 ** (-np.arange(0, turned, 2) / turned)
     positions, cells = [0, 1, 777, 524_287], [70, 3, 127, 64]
     records = np.array([(0, at, 0, cell) for at, cell in zip(positions, cells, strict=True)], ROW)
-    counts = [heads.count, heads.kv_count, heads.kv_count]
+    q_step = 1 if whole else 2  # each head is followed by a gate
+    counts = [q_step * heads.count, heads.kv_count, heads.kv_count]
     qkv = rng.normal(size=(4, sum(counts), heads.size))
     weights = rng.normal(1, 0.2, (2, heads.size))
 
@@ -107,11 +126,9 @@ async def test_rotating_and_storing(rig, rng, heads, adjacent, normed, whole):
     queries, *stored = await rig.run(step, queries, (cache.keys.at(), "<f2"), (cache.values.at(), "<f2"))
 
     q, k, v = np.split(qkv, np.cumsum(counts[:2]), axis=1)
+    q = q[:, ::q_step]
     if normed:
-        q, k = (
-            w * x / np.sqrt(np.mean(x**2, axis=2, keepdims=True) + 1e-6)
-            for x, w in zip((q, k), weights, strict=True)
-        )
+        q, k = rms(q, weights[0]), rms(k, weights[1])
     q, k = (turn(x, positions, frequencies, adjacent) for x in (q, k))
     assert error(queries, heads.gain * q.reshape(4, -1)) < FLOAT32
     for actual, expected in zip(stored, (k, v), strict=True):

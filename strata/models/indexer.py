@@ -1,0 +1,70 @@
+"""The sparse indexer of an attention layer."""
+
+import logging
+from collections.abc import Sequence
+
+from strata.models.source import Source
+from strata.ops.attention import Places, Rope, Selection
+from strata.ops.indexer import Index, IndexShape, pool_and_turn, select
+from strata.ops.records import MAX_HEAD_SIZE, PAGE
+from strata.ops.step import Rows, Step
+
+logger = logging.getLogger(__name__)
+
+_RATIOS = "attention.compress_ratios"
+_TENSORS = ("q_proj", "k_proj", "q_norm", "k_norm")
+
+
+class Indexer:
+    """`slabs` are its projections, which join the attention's own."""
+
+    def __init__(self, source: Source, layer: int, width: int, shape: IndexShape) -> None:
+        q, k, q_norm, k_norm = _names(layer)
+        self.slabs = [source.slab(q, width, shape.heads * shape.size), source.slab(k, width, shape.size)]
+        self._norms = source.vector(q_norm, shape.size), source.vector(k_norm, shape.size)
+        self._epsilon = source.number("attention.layer_norm_rms_epsilon")
+        self._index = Index(layer, shape, source.settings.sequences, source.settings.table_entries)
+        source.kv += [self._index.pooled, self._index.recent]
+
+    def __call__(self, step: Step, projected: Sequence[Rows], places: Places, rope: Rope) -> Selection:
+        q, k = projected
+        queries = pool_and_turn(step, places, q, k, self._index, rope, self._norms, self._epsilon)
+        return select(step, places, queries, self._index)
+
+
+def read_indexer(source: Source, layer: int, width: int, head_size: int) -> Indexer | None:
+    """None if the layer attends to every position."""
+    ratios = source.integers(_RATIOS, [])
+    if ratios and len(ratios) <= layer:
+        raise source.refuse(f"{_RATIOS} has no entry for layer {layer}")
+    ratio = ratios[layer] if ratios else 0
+    if ratio == 0:
+        _pass_over(source, layer, ratios)
+        return None
+
+    heads, size = source.integer("attention.indexer.head_count"), source.width("attention.indexer.key_length")
+    top_k, turned = source.integer("attention.indexer.top_k"), source.width("rope.dimension_count", head_size)
+    if ratio < 0 or PAGE % ratio or top_k % ratio:
+        raise source.refuse(f"Strata needs a compress ratio that divides {PAGE} and {top_k}, not {ratio}")
+    if not turned <= size <= MAX_HEAD_SIZE:
+        raise source.refuse(f"Strata needs indexer keys of {turned} to {MAX_HEAD_SIZE} values, not {size}")
+    return Indexer(source, layer, width, IndexShape(heads, size, ratio, top_k // ratio))
+
+
+def _names(layer: int) -> list[str]:
+    return [f"blk.{layer}.indexer.{part}.weight" for part in _TENSORS]
+
+
+def _pass_over(source: Source, layer: int, ratios: list[int]) -> None:
+    def unused(number: int) -> list[str]:
+        return [] if ratios and ratios[number] else list(filter(source.has, _names(number)))
+
+    for name in unused(layer):
+        source.pass_over(name)
+    if unused(layer) and not any(map(unused, range(layer))):
+        logger.warning(
+            "%s has indexer tensors but no compress ratio for them, first in layer %d, as some converters "
+            "write it. Attention there is dense, which is slower and changes the answers to long prompts; "
+            "use a file with %s set",
+            *(source.file.path, layer, _RATIOS),
+        )

@@ -1,0 +1,99 @@
+"""The sparse indexer, which chooses the blocks of positions that each row attends to."""
+
+from dataclasses import dataclass
+
+from strata.ops.attention import Places, Rope, Selection
+from strata.ops.program import Kind, Region, Storage
+from strata.ops.records import JOB_ROWS, PAGE, divide_up, round_up
+from strata.ops.step import Rows, Step
+from strata.ops.weights import Vector
+
+SCORE_BYTES = 64 << 20  # rows are scored in batches that fit here, however long the context
+_TILE_ROWS = 8  # of a prompt, that share one reading of the keys
+_CPU_STRETCH = 16  # blocks that a team scores at a time
+_CPU_TEAMS = 16
+
+
+@dataclass(frozen=True)
+class IndexShape:
+    heads: int
+    size: int
+    ratio: int  # positions in a block; it divides PAGE
+    kept: int  # blocks that a row attends to, besides its open one
+
+
+class Index:
+    """One layer's pooled keys, paged like its KV cache, and each sequence's last raw keys."""
+
+    def __init__(self, layer: int, shape: IndexShape, sequences: int, table_entries: int) -> None:
+        self.shape = shape
+        self.table_entries = table_entries
+        self.blocks = table_entries * PAGE // shape.ratio  # of one sequence
+        self.recent_rows = shape.ratio + JOB_ROWS
+        self.pooled = Storage(f"pooled keys {layer}", 2 * sequences * self.blocks * shape.size, Kind.STATE)
+        self.recent = Storage(f"raw keys {layer}", 4 * sequences * self.recent_rows * shape.size, Kind.STATE)
+
+    @property
+    def constants(self) -> tuple[int, int, int]:
+        return self.shape.size, self.shape.heads, self.shape.ratio
+
+
+def pool_and_turn(
+    step: Step,
+    places: Places,
+    q: Rows,
+    k: Rows,
+    index: Index,
+    rope: Rope,
+    norms: tuple[Vector, Vector],
+    epsilon: float,
+) -> Region:
+    """Stores the keys of the blocks that the window finishes, and returns the queries."""
+    queries = step.scratch("indexer queries", 4 * step.rows * q.width)
+    weights = [norm.storage.at() for norm in norms]
+    step.launch(
+        step.target.kernel("indexer", "prepare", *index.constants),
+        [step.rows, 1 if step.target.cpu else index.shape.heads + 1],
+        [queries, index.pooled.at()],
+        [q.floats, k.floats, index.recent.at(), *weights, rope.rates.at(), places.rows, step.live],
+        *(q.stride, index.table_entries, index.shape.kept),
+        *(rope.turned, int(rope.adjacent), rope.gain, epsilon),
+    )
+    step.launch(
+        step.target.kernel("indexer", "remember", *index.constants),
+        [min(step.rows, index.recent_rows)],
+        [index.recent.at()],
+        [k.floats, places.rows, step.live],
+        *(k.stride, index.table_entries),
+    )
+    return queries
+
+
+def select(step: Step, places: Places, queries: Region, index: Index) -> Selection:
+    """Each row's best blocks, by the sum over heads of max(0, query · key)."""
+    kept, stride = index.shape.kept, round_up(index.blocks, _CPU_STRETCH)
+    batch = min(step.rows, max(1, SCORE_BYTES // (4 * stride * _TILE_ROWS)) * _TILE_ROWS)
+    tile = _TILE_ROWS if step.prompt else 1
+    if step.target.cpu:
+        teams = min(divide_up(index.blocks, _CPU_STRETCH), _CPU_TEAMS)
+    else:
+        teams = min(divide_up(index.blocks, step.target.team("indexer")), 2 * step.target.units)
+    scores = step.scratch("block scores", 4 * batch * stride)
+    cells = step.scratch("selection", 4 * step.rows * (kept + 1))
+    for first in range(0, step.rows, batch):
+        rows = min(batch, step.rows - first)
+        step.launch(
+            step.target.kernel("indexer", "score", *index.constants),
+            [teams, divide_up(rows, tile)],
+            [scores],
+            [queries, index.pooled.at(), places.pages, places.rows, step.live],
+            *(first, tile, stride, kept),
+        )
+        step.launch(
+            step.target.kernel("indexer", "choose", *index.constants),
+            [rows],
+            [cells],
+            [scores, places.pages, places.rows, step.live],
+            *(first, stride, kept),
+        )
+    return Selection(cells, index.shape.ratio, kept)

@@ -1,0 +1,36 @@
+"""Attention's formulas in float64."""
+
+import numpy as np
+
+
+def rms(x, weights):
+    return weights * x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + 1e-6)
+
+
+def turn(x, positions, frequencies, adjacent=False, gain=1.0):
+    """[rows][heads][size], as complex numbers times gain * e^(i position frequency)."""
+    half, y = len(frequencies), x.copy()
+    real, imaginary = (
+        (np.s_[0 : 2 * half : 2], np.s_[1 : 2 * half : 2])
+        if adjacent
+        else (np.s_[:half], np.s_[half : 2 * half])
+    )
+    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * np.outer(positions, frequencies))[:, None]
+    y[..., real], y[..., imaginary] = gain * turned.real, gain * turned.imag
+    return y
+
+
+def attention(query, keys, values):
+    """[heads][size] over [cells][KV heads][size]. Returns the heads joined."""
+    keys, values = keys.astype(np.float64), values.astype(np.float64)
+    scores = query.reshape(keys.shape[1], -1, keys.shape[2]) @ keys.transpose(1, 2, 0)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return (weights / weights.sum(axis=-1, keepdims=True) @ values.transpose(1, 0, 2)).ravel()
+
+
+def best_blocks(query, pooled, kept):
+    """[heads][size] against [blocks][size]. Returns them in order, and the gap in score at the cut."""
+    scores = np.maximum(pooled.astype(np.float64) @ query.T, 0).sum(axis=1)
+    order = np.argsort(-scores, kind="stable")
+    gap = scores[order[kept - 1]] - scores[order[kept]] if len(order) > kept else np.inf
+    return np.sort(order[:kept]), gap
