@@ -30,11 +30,11 @@ verify: .venv/.dev
 	$(BIN)/python -m tools.bench_peer "$(LLAMA_CPP_BIN)/llama-bench" \
 		"$(STRATA_VERIFY_MODELS)/granite-Q4_K_M.gguf" "$(STRATA_VERIFY_MODELS)/granite-Q8_0.gguf"
 
-kernels:
-	$(PYTHON) -m tools.build_kernels
+kernels: .venv/.runtime
+	$(BIN)/python -m tools.build_kernels
 
-ptx:
-	$(PYTHON) -m tools.build_kernels --ptx
+ptx: .venv/.runtime
+	$(BIN)/python -m tools.build_kernels --ptx
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Strata needs Python 3.11 or newer: try `make PYTHON=python3.11`")'

@@ -3,11 +3,22 @@
 
 #define TILE 16
 
+enum { LONE_LAST = 1, TWO_BIT_RUNS = 2 };  // strata/ops/catalogue.py says which types have these quirks
+
+// Exchanges the bits of `mask` with those `distance` above them.
+INLINE uint swap_bits(uint w, uint mask, uint distance) {
+    uint differing = (w ^ w >> distance) & mask;
+    return w ^ differing ^ differing << distance;
+}
+
+// Transposes 4 x 4 fields of two bits, after which a shift and a mask give four neighbours as bytes.
+INLINE uint transpose_pairs(uint w) { return swap_bits(swap_bits(w, 0x00cc00cc, 6), 0x0000f0f0, 12); }
+
 // Sizes count 16-bit units, the alignment of a block in the file. A block of odd size has a lone
-// fp16 field, at its start or, with `lone_last`, at its end. Rows past `rows` become zeros.
+// fp16 field, at its start or, with LONE_LAST, at its end. Rows past `rows` become zeros.
 TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restrict source, uint rows,
-                      uint blocks, uint block_size, uint lone_last) {
-    uint words = block_size / 2, lone = block_size % 2;
+                      uint blocks, uint block_size, uint quirks) {
+    uint words = block_size / 2, lone = block_size % 2, lone_last = quirks & LONE_LAST;
     ulong tile_start = (ulong)GRID(0) * TILE * blocks * block_size;
     global ushort *lones = packed + tile_start;
     global uint *interleaved = (global uint *)(lones + lone * blocks * TILE);
@@ -19,6 +30,9 @@ TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restr
         if (lone) lones[item] = in[lone_last ? block_size - 1 : 0] & keep;
         in += lone && !lone_last;
         global uint *out = interleaved + block * words * TILE + row;
-        for (uint i = 0; i < words; i++) out[i * TILE] = (in[2 * i] | (uint)in[2 * i + 1] << 16) & keep;
+        for (uint i = 0; i < words; i++) {
+            uint w = (in[2 * i] | (uint)in[2 * i + 1] << 16) & keep;
+            out[i * TILE] = quirks & TWO_BIT_RUNS ? transpose_pairs(w) : w;
+        }
     }
 }

@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from tools import codebooks
+
 SOURCES = Path(__file__).resolve().parent.parent / "spirv"
 BUILT = SOURCES / "built"
 MANIFEST = BUILT / "sources.json"
@@ -33,7 +35,8 @@ _TO_SPIRV = (
 )
 _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
 _TO_PTX = (
-    f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes",
+    f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes "
+    "-Xclang -cl-ext=+__opencl_c_program_scope_global_variables",
     f"clang-15 -O2 -Werror -ffp-contract=off {_NVPTX} -x ir - -o -",
 )
 # Clang takes all assembly for an exchange between lanes, and so will not unroll a loop that holds
@@ -63,6 +66,8 @@ class Module:
     def digest(self) -> str:
         """Changes whenever the module's sources or the way to build them do."""
         files = _included(self.source) | (_included(self.decoder) if self.decoder else set())
+        if self._codebook_type:
+            files.add(Path(codebooks.__file__))
         text = "".join([_CLANG, *_TO_SPIRV, *(file.read_text() for file in sorted(files))])
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -83,11 +88,18 @@ class Module:
     def ptx_is_fresh(self) -> bool:
         return self.ptx_path.exists() and self.ptx_path.read_bytes().startswith(self._ptx_stamp())
 
+    @property
+    def _codebook_type(self) -> str | None:
+        name = self.decoder.stem.upper() if self.decoder else ""
+        return name if codebooks.has_codebook(name) else None
+
     def _ptx_stamp(self) -> bytes:
         return f"// {self.name} {self.digest()} {' | '.join(_TO_PTX)}\n".encode()
 
     def _compile(self, flags: str) -> bytes:
         decoder = f"-DTYPE=<{self.decoder.name}>" if self.decoder else ""
+        if self._codebook_type:
+            decoder += f" -DCODEBOOK={','.join(map(hex, codebooks.codebook(self._codebook_type)))}"
         return self._run(f"{_CLANG} {flags} {decoder} {self.source.name} -o -", b"")
 
     def _run(self, command: str, given: bytes) -> bytes:

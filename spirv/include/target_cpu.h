@@ -14,6 +14,7 @@
 
 // SPIR-V has no vector of 32 bytes. The code generator joins two of these into one wide instruction.
 short8 x86_pmaddubsw(char16, char16) __asm("llvm.x86.ssse3.pmadd.ub.sw.128");
+char16 x86_pshufb(char16, char16) __asm("llvm.x86.ssse3.pshuf.b.128");  // the runtime itself needs SSE4.2
 int8 x86_pmaddwd(short16, short16) __asm("llvm.x86.avx2.pmadd.wd");
 int16 x86_vpdpbusd(int16, int16, int16) __asm("llvm.x86.avx512.vpdpbusd.512");
 void llvm_prefetch(global const char *, int, int, int) __asm("llvm.prefetch.p1i8");

@@ -22,6 +22,16 @@ INLINE int dot4(uint a, uint b, int sum) {
     return sum;
 }
 
+// Look-up tables avoid constant memory, which serves a warp one address at a time.
+#define TABLE global const
+
+// For each byte of `indices`, all below 16, that byte of the table. prmt picks among eight, by nibbles.
+INLINE uint permute_bytes(uint4 table, uint indices) {
+    uint nibbles = __nvvm_prmt(indices | indices >> 4, 0, 0x20), low = nibbles & 0x7777;
+    uint first = __nvvm_prmt(table.x, table.y, low), second = __nvvm_prmt(table.z, table.w, low);
+    return __nvvm_prmt(first, second, 0x3210 | nibbles >> 1 & 0x4444);
+}
+
 #define RUN ((uint)__nvvm_read_ptx_sreg_tid_x() / 16)
 #define RUN_LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 16)
 

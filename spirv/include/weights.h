@@ -62,6 +62,25 @@ INLINE Word bits(Word w, uint from, uint count, uint to) {
     return (from >= to ? w >> (from - to) : w << (to - from)) & ((1u << count) - 1 << to) * 0x01010101u;
 }
 
+// For each byte of `indices`, all below 16, that byte of the table.
+INLINE Word pick_bytes(uint4 table, Word indices) {
+#if defined(PTX)
+    return permute_bytes(table, indices);
+#elif defined(WHOLE_TILE) && defined(CPU)
+#define PICK(four) as_uint4(x86_pshufb(as_char16(table), as_char16(indices.four)))
+    return (Word)(PICK(s0123), PICK(s4567), PICK(s89ab), PICK(scdef));
+#else
+    // Each bit of the index halves the candidates.
+    Word left[16];
+    UNROLL for (uint i = 0; i < 16; i++) left[i] = (table[i / 4] >> i % 4 * 8 & 255) * 0x01010101u;
+    UNROLL for (uint bit = 0; bit < 4; bit++) {
+        Word odd = bits(indices, bit, 1, 0) * 255;
+        EACH(i, 8, 8 >> bit) left[i] = left[2 * i] & ~odd | left[2 * i + 1] & odd;
+    }
+    return left[0];
+#endif
+}
+
 // 32 weights, each scale * code - offset. Only TWO_SCALES types set the second scale and offset.
 typedef struct {
     Word codes[8];  // four bytes each

@@ -8,11 +8,13 @@ from strata.ops.program import KernelId
 # Each has a decoder in spirv/types.
 WEIGHT_TYPES = (
     *("F32", "F16", "BF16"),
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_0"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 )
-# Blocks that end with their lone fp16 field. All others that have one start with it.
-LONE_FIELD_LAST = ("Q3_K", "Q6_K")
+# What pack.cl must know about a block: that its lone fp16 field is last, or its codes are runs of two bits.
+_LONE_LAST, _TWO_BIT_RUNS = 1, 2
+PACKING_QUIRKS = {"Q3_K": _LONE_LAST, "Q6_K": _LONE_LAST, "Q2_0": _TWO_BIT_RUNS}
 
 # GPU_TEAM of each source. A product's team depends on its matrix, up to this size.
 _GPU_TEAMS = {

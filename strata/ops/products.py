@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
-from strata.ops.catalogue import LONE_FIELD_LAST, Target
+from strata.ops.catalogue import PACKING_QUIRKS, Target
 from strata.ops.program import KernelId, Region
 from strata.ops.records import JOB_ROWS, TILE, divide_up
 from strata.ops.step import Rows, Step
@@ -48,7 +48,7 @@ def pack_kernel(target: Target) -> KernelId:
 
 def pack_numbers(slab: Slab) -> tuple[int, ...]:
     """The pack kernel's arguments after its two pointers."""
-    return slab.rows, slab.blocks, slab.row_bytes // slab.blocks // 2, int(slab.type.name in LONE_FIELD_LAST)
+    return slab.rows, slab.blocks, slab.row_bytes // slab.blocks // 2, PACKING_QUIRKS.get(slab.type.name, 0)
 
 
 def _multiply(step: Step, x: Rows, stack: Stack, memory: Region | None, jobs: Jobs | None) -> list[Rows]:
