@@ -1,68 +1,104 @@
 // Operations on whole rows. Grid: (rows, teams per row). Widths count spans and strides floats.
 #include "activations.h"
 
-// Vec `i` of the sum of this row's `fan_in` terms, in order, each times its share if there are shares.
-// With a stride of 0, every row gets the same term: a bias.
-INLINE Vec sum_terms(global const float *terms, global const float *shares, uint fan_in, uint stride,
-                     uint i) {
+// What a block adds to a row of the residual, or to each of its streams. All but `terms` are optional.
+#define BRANCH_POINTERS                                                                            \
+    global const float *terms, global const float *shares, global const float *shared,             \
+        global const float *shared_gate, global const float *inject
+#define BRANCH_NUMBERS uint fan_in, uint term_stride, uint gate_stride, uint inject_stride, float gain
+
+// The grid's last axis is the stream.
+#define BRANCH_GAINS                                                                               \
+    float shared_gain = shared ? sigmoid(shared_gate[GRID(0) * gate_stride]) : 0;                  \
+    if (inject) gain *= 2 * sigmoid(inject[GRID(0) * inject_stride + GRID(2)] / GRID_SIZE(2))
+#define WITH_BRANCH(x, i)                                                                          \
+    fma((Vec)gain, sum_terms(terms, shares, fan_in, shared, shared_gain, term_stride, i), x)
+
+// Vec `i` of the sum of this row's `fan_in` terms, in order, each times its share, and then its shared
+// term. With a stride of 0, every row gets the same term: a bias.
+INLINE Vec sum_terms(global const float *terms, global const float *shares, uint fan_in,
+                     global const float *shared, float shared_gain, uint stride, uint i) {
     Vec sum = 0;
     for (uint term = GRID(0) * fan_in; term < (GRID(0) + 1) * fan_in; term++)
         sum = fma((Vec)(shares ? shares[term] : 1), CONST_VECS(terms + (ulong)term * stride)[i], sum);
+    if (shared) sum = fma((Vec)shared_gain, CONST_VECS(shared + (ulong)GRID(0) * stride)[i], sum);
     return sum;
 }
 
-// RMS norm. With `terms`, it first does to its input what `add` does. One team per row.
+// RMS norm of each stream. With `terms`, it first does to its input what `add` does.
+// Grid: (rows, 1, streams).
 TEAM_KERNEL void norm(global float *floats, global uint *rounded, global float *input,
-                      global const float *weights, global const float *terms, global const float *shares,
-                      global const uint *live, uint spans, float epsilon, uint fan_in, uint term_stride,
-                      float gain) {
+                      global const float *weights, BRANCH_POINTERS, global const uint *live, uint spans,
+                      float epsilon, BRANCH_NUMBERS) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
-    global Vec *x = AS_VECS(input + (ulong)GRID(0) * spans * SPAN);
+    BRANCH_GAINS;
+    uint start = (GRID(0) * GRID_SIZE(2) + GRID(2)) * spans;
+    global Vec *x = AS_VECS(input + (ulong)start * SPAN);
     Vec squares = 0;
     for (uint i = MEMBER; i < spans * (SPAN / VEC); i += TEAM) {
-        if (terms) x[i] = fma((Vec)gain, sum_terms(terms, shares, fan_in, term_stride, i), x[i]);
+        if (terms) x[i] = WITH_BRANCH(x[i], i);
         squares = fma(x[i], x[i], squares);
     }
     float scale = rsqrt(team_sum(sum_of(squares), space) / (spans * SPAN) + epsilon);
+    weights += GRID(2) * spans * SPAN;
     EACH_SPAN(span, mine, spans, 0, 1) {
         Share y;
         EACH_PART(p) y.part[p] = x[vec_of(span, p)] * scale * CONST_VECS(weights)[vec_of(span, p)];
-        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+        store_span(floats, rounded, start + span, mine, y);
     }
 }
 
-// silu(gate) * up. Each row of the window has `fan_out` rows here.
+// Grid: (rows, teams per stream, streams).
+TEAM_KERNEL void add(global float *target, BRANCH_POINTERS, global const uint *live, uint spans, uint stride,
+                     BRANCH_NUMBERS) {
+    if (GRID(0) >= *live) return;
+    BRANCH_GAINS;
+    global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride + GRID(2) * spans * SPAN);
+    for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM)
+        x[i] = WITH_BRANCH(x[i], i);
+}
+
+// silu(gain * gate) * up, of which either factor may be absent. Each row of the window has `fan_out` here.
 TEAM_KERNEL void swiglu(global float *floats, global uint *rounded, global const float *gate,
                         global const float *up, global const uint *live, uint fan_out, uint spans,
-                        uint stride) {
+                        uint stride, float gain) {
     if (GRID(0) >= *live * fan_out) return;
     ulong start = (ulong)GRID(0) * stride;
     EACH_SPAN(span, mine, spans, GRID(1), GRID_SIZE(1)) {
         Share y;
         EACH_PART(p) {
-            Vec g = CONST_VECS(gate + start)[vec_of(span, p)];
-            y.part[p] = g / (1 + exp(-g)) * CONST_VECS(up + start)[vec_of(span, p)];
+            y.part[p] = gate ? silu(gain * CONST_VECS(gate + start)[vec_of(span, p)]) : 1;
+            if (up) y.part[p] *= CONST_VECS(up + start)[vec_of(span, p)];
         }
         store_span(floats, rounded, GRID(0) * spans + span, mine, y);
     }
 }
 
-// target += gain * the sum of a row's terms.
-TEAM_KERNEL void add(global float *target, global const float *terms, global const float *shares,
-                     global const uint *live, uint fan_in, uint spans, uint stride, uint term_stride,
-                     float gain) {
+// The mean over streams of sigmoid(gates) * input.
+TEAM_KERNEL void mix_streams(global float *floats, global uint *rounded, global const float *input,
+                             global const float *gates, global const uint *live, uint spans, uint streams) {
     if (GRID(0) >= *live) return;
-    global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride);
-    for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM)
-        x[i] = fma((Vec)gain, sum_terms(terms, shares, fan_in, term_stride, i), x[i]);
+    ulong start = (ulong)GRID(0) * streams * spans * SPAN;
+    EACH_SPAN(span, mine, spans, GRID(1), GRID_SIZE(1)) {
+        Share y;
+        EACH_PART(p) {
+            Vec sum = 0;
+            for (uint stream = 0; stream < streams; stream++) {
+                uint i = vec_of(stream * spans + span, p);
+                sum = fma(sigmoid(CONST_VECS(gates + start)[i]), CONST_VECS(input + start)[i], sum);
+            }
+            y.part[p] = sum * (1.0f / streams);
+        }
+        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+    }
 }
 
-// output[row] = input[chosen[row]].
+// Each stream of output[row] = input[chosen[row]], or input[row]. Grid: (rows, teams per stream, streams).
 TEAM_KERNEL void gather(global float *output, global const float *input, global const uint *chosen,
                         global const uint *live, uint spans) {
     if (GRID(0) >= *live) return;
-    uint vecs = spans * (SPAN / VEC);
+    ulong vecs = spans * (SPAN / VEC), source = chosen ? chosen[GRID(0)] : GRID(0);
     for (uint i = GRID(1) * TEAM + MEMBER; i < vecs; i += GRID_SIZE(1) * TEAM)
-        AS_VECS(output)[GRID(0) * vecs + i] = CONST_VECS(input)[(ulong)chosen[GRID(0)] * vecs + i];
+        AS_VECS(output)[(GRID(0) * GRID_SIZE(2) + GRID(2)) * vecs + i] = CONST_VECS(input)[source * vecs + i];
 }

@@ -1,4 +1,4 @@
-"""Operations on whole rows."""
+"""Operations on whole rows. A row of the residual may be several streams, one after another."""
 
 from dataclasses import dataclass
 
@@ -12,52 +12,54 @@ _GPU_TEAM_SPANS = 32
 
 @dataclass(frozen=True)
 class Branch:
-    """What a block adds to the residual: gain * the sum of each row's terms, each times its share."""
+    """What a block adds to each stream of the residual:
+
+    gain * 2 sigmoid(inject[stream] / streams) * (sum of shares * terms + sigmoid(shared_gate) * shared)
+    """
 
     terms: Rows
     shares: Region | None = None
     gain: float = 1.0
+    shared: Rows | None = None
+    shared_gate: Rows | None = None
+    inject: Rows | None = None
+
+    def pointers(self) -> list[Region | None]:
+        optional = (rows.floats if rows else None for rows in (self.shared, self.shared_gate, self.inject))
+        return [self.terms.floats, self.shares, *optional]
+
+    def numbers(self) -> list[int | float]:
+        strides = (rows.stride if rows else 0 for rows in (self.terms, self.shared_gate, self.inject))
+        return [self.terms.fan_out, *strides, self.gain]
 
 
 def teams_per_row(step: Step, spans: int) -> int:
     return 1 if step.target.cpu else divide_up(spans, _GPU_TEAM_SPANS)
 
 
-def norm(step: Step, x: Rows, weights: Vector, epsilon: float, branch: Branch | None = None) -> Rows:
-    """weights * x / sqrt(mean(x²) + epsilon). A branch is first added to x, which saves a launch."""
+def norm(
+    step: Step, x: Rows, weights: Vector, epsilon: float, branch: Branch | None = None, streams: int = 1
+) -> Rows:
+    """weights * x / sqrt(mean(x²) + epsilon) in each stream. A branch is first added to x."""
     y = step.new_input("normed", x.width)
-    terms, shares = (branch.terms.floats, branch.shares) if branch else (None, None)
     step.launch(
         step.target.kernel("rowwise", "norm"),
-        [step.rows],
+        [step.rows, 1, streams],
         [y.floats, y.rounded, x.floats],
-        [weights.storage.at(), terms, shares, step.live],
-        *(x.spans, epsilon),
-        *((branch.terms.fan_out, branch.terms.stride, branch.gain) if branch else (0, 0, 0.0)),
-    )
-    return y
-
-
-def swiglu(step: Step, gate: Rows, up: Rows) -> Rows:
-    """silu(gate) * up, for two results of one product."""
-    y = step.new_input("hidden", gate.width, gate.fan_out)
-    step.launch(
-        step.target.kernel("rowwise", "swiglu"),
-        [step.rows * gate.fan_out, teams_per_row(step, gate.spans)],
-        [y.floats, y.rounded],
-        [gate.floats, up.floats, step.live],
-        *(gate.fan_out, gate.spans, gate.stride),
+        [weights.storage.at(), *(branch.pointers() if branch else [None] * 5), step.live],
+        *(x.spans // streams, epsilon, *(branch.numbers() if branch else [0] * 5)),
     )
     return y
 
 
 def add(step: Step, target: Rows, branch: Branch) -> None:
+    spans = branch.terms.spans
     step.launch(
         step.target.kernel("rowwise", "add"),
-        [step.rows, teams_per_row(step, target.spans)],
+        [step.rows, teams_per_row(step, spans), target.spans // spans],
         [target.floats],
-        [branch.terms.floats, branch.shares, step.live],
-        *(branch.terms.fan_out, target.spans, target.stride, branch.terms.stride, branch.gain),
+        [*branch.pointers(), step.live],
+        *(spans, target.stride, *branch.numbers()),
     )
 
 
@@ -66,10 +68,62 @@ def add_bias(step: Step, target: Rows, bias: Vector | None) -> None:
         add(step, target, Branch(Rows(bias.storage.at(), target.width, stride=0)))
 
 
-def gather(step: Step, x: Rows, chosen: Region) -> Rows:
-    y = step.new_rows("gathered", x.width)
-    grid = [step.rows, teams_per_row(step, x.spans)]
+def swiglu(step: Step, gate: Rows, up: Rows) -> Rows:
+    """silu(gate) * up, for two results of one product."""
+    return _activate(step, gate, gate.floats, up.floats)
+
+
+def silu(step: Step, x: Rows, gain: float) -> Rows:
+    """silu(gain * x)"""
+    return _activate(step, x, x.floats, None, gain)
+
+
+def as_input(step: Step, x: Rows) -> Rows:
+    """The same values, in the form that a product reads."""
+    return _activate(step, x, None, x.floats)
+
+
+def mix_streams(step: Step, x: Rows, gates: Rows, streams: int) -> Rows:
+    """The mean over streams of sigmoid(gates) * x."""
+    y = step.new_input("mixed", x.width // streams)
     step.launch(
-        step.target.kernel("rowwise", "gather"), grid, [y.floats], [x.floats, chosen, step.live], x.spans
+        step.target.kernel("rowwise", "mix_streams"),
+        [step.rows, teams_per_row(step, y.spans)],
+        [y.floats, y.rounded],
+        [x.floats, gates.floats, step.live],
+        *(y.spans, streams),
     )
     return y
+
+
+def gather(step: Step, x: Rows, chosen: Region) -> Rows:
+    y = step.new_rows("gathered", x.width)
+    _copy(step, y, x, chosen)
+    return y
+
+
+def repeat(step: Step, target: Rows, x: Rows) -> None:
+    """Every stream of the target becomes x."""
+    _copy(step, target, x, None)
+
+
+def _activate(step: Step, like: Rows, gate: Region | None, up: Region | None, gain: float = 1.0) -> Rows:
+    y = step.new_input("hidden", like.width, like.fan_out)
+    step.launch(
+        step.target.kernel("rowwise", "swiglu"),
+        [step.rows * like.fan_out, teams_per_row(step, like.spans)],
+        [y.floats, y.rounded],
+        [gate, up, step.live],
+        *(like.fan_out, like.spans, like.stride, gain),
+    )
+    return y
+
+
+def _copy(step: Step, target: Rows, x: Rows, chosen: Region | None) -> None:
+    step.launch(
+        step.target.kernel("rowwise", "gather"),
+        [step.rows, teams_per_row(step, x.spans), target.width // x.width],
+        [target.floats],
+        [x.floats, chosen, step.live],
+        x.spans,
+    )

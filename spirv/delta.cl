@@ -1,0 +1,249 @@
+// The gated delta rule. For each value head, with S starting from zero at position 0:
+//
+//     S = exp(gamma) S;   S += k (beta (v - S^T k))^T;   output = S^T q / sqrt(SIZE)
+//
+// The columns of S never meet, so a state is [sequence][head][strip of 16 columns][key index][16], and a
+// team takes a strip: a CPU vector or a GPU run holds one of its rows. A row of `qkv` is the query heads,
+// the key heads, then the value heads; value head h uses key head h % key_heads.
+#include "activations.h"
+#include "window.h"
+
+#define SIZE CONSTANT(0, 128)  // of every head
+#define MAX_SIZE 256
+#define STRIP 16
+#define STEPS 16  // rows of a prompt that are solved together
+
+#ifdef CPU
+typedef float16 Line;
+#define LANES 1
+#define RUNS 1
+#define RUN 0
+#define RUN_LANE 0
+#define COLUMN IOTA
+#define CHAINS (HAS_AVX512 ? 8 : 4)  // independent sums, to hide the latency of fma
+#else
+typedef float Line;
+#define LANES STRIP
+#define RUNS (TEAM / STRIP)
+#define COLUMN RUN_LANE
+#define CHAINS 1
+#endif
+
+// This member's part of the 16 floats at an address, and of line `i` of an array.
+#define AT(address) ((global Line *)(address))[RUN_LANE]
+#define LINE(array, i) (array)[(i) * LANES + RUN_LANE]
+#define LINES(name, count) local Line name[(count) * LANES]
+
+// `gates` has each row's logits of beta, and those of gamma from `gamma_start` on.
+#define GATE_POINTERS global const float *gates, global const float *rates, global const float *biases
+#define GATE_NUMBERS uint gate_stride, uint gamma_start
+#define BETA(row, head) sigmoid(gates[(row) * gate_stride + (head)])
+#define GAMMA(row, head) (rates[head] * softplus(gates[(row) * gate_stride + gamma_start + (head)] + biases[head]))
+
+INLINE float softplus(float x) {
+    float e = exp(x);
+    // The slowest decays come from small values, whose digits 1 + e would lose.
+    return x > 20 ? x : e < 0.01f ? e * (1 - e * (0.5f - e / 3)) : log(1 + e);
+}
+
+INLINE global float *strip_of(global float *state, Row row, uint entries, uint strip) {
+    return state + ((ulong)(row.table / entries * GRID_SIZE(0) + GRID(0)) * SIZE + strip * STRIP) * SIZE;
+}
+
+INLINE Line sum_of_runs(Line value, local Line *parts) {
+    if (RUNS == 1) return value;
+    team_sync();
+    LINE(parts, RUN) = value;
+    team_sync();
+    value = 0;
+    UNROLL for (uint run = 0; run < RUNS; run++) value += LINE(parts, run);
+    return value;
+}
+
+// Decode. The team of a sequence's first row takes all its rows in turn.
+// Grid: (value heads, teams sharing the strips, rows).
+TEAM_KERNEL void recur(global float *restrict output, global float *restrict state,
+                       global const float *restrict qkv, GATE_POINTERS, global const Row *rows,
+                       global const uint *live, uint stride, uint key_heads, uint entries, GATE_NUMBERS) {
+    LINES(parts, RUNS);
+    uint head = GRID(0), first = GRID(2);
+    if (first >= *live || (first && rows[first - 1].table == rows[first].table)) return;
+    uint end = first + 1;
+    while (end < *live && rows[end].table == rows[first].table) end++;
+
+    for (uint row = first; row < end; row++) {
+        global const float *q = qkv + row * stride + head % key_heads * SIZE, *k = q + key_heads * SIZE;
+        global const float *v = qkv + row * stride + (2 * key_heads + head) * SIZE;
+        float beta = BETA(row, head), decay = exp(GAMMA(row, head));
+        bool fresh = rows[row].position == 0;
+        for (uint strip = GRID(1); strip < SIZE / STRIP; strip += GRID_SIZE(1)) {
+            global float *s = strip_of(state, rows[first], entries, strip);
+            Line known = 0, read = 0;
+            if (fresh) for (uint d = RUN; d < SIZE; d += RUNS) AT(s + d * STRIP) = 0;
+            for (uint d = RUN; d < SIZE; d += RUNS) known = fma(AT(s + d * STRIP), (Line)k[d], known);
+            Line change = beta * (AT(v + strip * STRIP) - decay * sum_of_runs(known, parts));
+            for (uint d = RUN; d < SIZE; d += RUNS) {
+#ifdef CPU
+                fetch_early(s + (SIZE + d) * STRIP);
+#endif
+                Line line = AT(s + d * STRIP) = fma(change, (Line)k[d], decay * AT(s + d * STRIP));
+                read = fma(line, (Line)q[d], read);
+            }
+            read = sum_of_runs(read, parts) * rsqrt((float)SIZE);
+            if (RUN == 0) AT(output + (row * GRID_SIZE(0) + head) * SIZE + strip * STRIP) = read;
+        }
+    }
+}
+
+// Prompts, STEPS rows at a time. With G the running sum of gamma, D_ij = exp(G_i - G_j) for j <= i, and
+// A the part of diag(beta) (K K^T * D) below the diagonal:
+//
+//     U = solve (V - diag(kept) K S);   O = diag(kept) Q S + reach U;   S = kept_last S + K^T diag(left) U
+//
+// What does not depend on S is prepared for all steps at once.
+typedef struct {
+    float solve[STEPS * STEPS];  // (I + A)^-1 diag(beta)
+    float reach[STEPS * STEPS];  // Q K^T * D
+    float kept[STEPS];           // exp(G_i)
+    float left[STEPS];           // exp(G_last - G_i)
+} Steps;
+
+// A member has CHAINS consecutive lines of `count` at a time, from `first` on.
+#define EACH_BATCH(first, count) ROLLED for (uint first = RUN * CHAINS; first < (count); first += RUNS * CHAINS)
+#define EACH_CHAIN(c) EACH(c, 8, CHAINS)
+
+// sums[c] += the sum over j < depth of matrix[c * down + j * across] * line j.
+INLINE void accumulate(Line *sums, global const float *matrix, uint down, uint across, local const Line *lines,
+                       uint depth) {
+    _Pragma("unroll 4") for (uint j = 0; j < depth; j++)
+        EACH_CHAIN(c) sums[c] = fma((Line)matrix[c * down + j * across], LINE(lines, j), sums[c]);
+}
+
+// Rows past `live` have zeros in `qkv`, and get beta = gamma = 0. Grid: (value heads, groups of STEPS rows).
+TEAM_KERNEL void prepare(global Steps *restrict steps, global const float *restrict qkv, GATE_POINTERS,
+                         global const uint *live, uint stride, uint key_heads, GATE_NUMBERS) {
+    LINES(keys, MAX_SIZE);
+    LINES(below, STEPS);
+    LINES(running, 1);
+    local float beta[STEPS], gamma[STEPS];
+    uint head = GRID(0), start = GRID(1) * STEPS;
+    if (start >= *live) return;
+    global Steps *out = steps + GRID(1) * GRID_SIZE(0) + head;
+    global const float *q = qkv + (ulong)start * stride + head % key_heads * SIZE, *k = q + key_heads * SIZE;
+    local float *sums = (local float *)running;
+
+    for (uint i = MEMBER; i < STEPS; i += TEAM) {
+        beta[i] = start + i < *live ? BETA(start + i, head) : 0;
+        gamma[i] = start + i < *live ? GAMMA(start + i, head) : 0;
+    }
+    for (uint i = RUN; i < STEPS; i += RUNS)
+        for (uint d = RUN_LANE; d < SIZE; d += LANES) ((local float *)keys)[d * STEPS + i] = k[i * stride + d];
+    team_sync();
+    for (uint i = MEMBER; i < STEPS; i += TEAM) {
+        float before = 0, after = 0;
+        for (uint j = 0; j < STEPS; j++) {
+            before += j <= i ? gamma[j] : 0;
+            after += j <= i ? 0 : gamma[j];
+        }
+        sums[i] = before;
+        out->kept[i] = exp(before);
+        out->left[i] = exp(after);
+    }
+    team_sync();
+
+    EACH_BATCH(first, STEPS) {
+        Line with_keys[8], with_queries[8];
+        EACH_CHAIN(c) with_keys[c] = with_queries[c] = 0;
+        accumulate(with_keys, k + first * stride, stride, 1, keys, SIZE);
+        accumulate(with_queries, q + first * stride, stride, 1, keys, SIZE);
+        EACH_CHAIN(c) {
+            uint i = first + c;
+            Line fade = exp(COLUMN <= i ? sums[i] - LINE(running, 0) : -INFINITY);
+            LINE(below, i) = beta[i] * with_keys[c] * fade;
+            AT(out->reach + i * STEPS) = with_queries[c] * fade;
+        }
+    }
+    team_sync();
+
+    // Forward substitution, a column to a lane. The keys are no longer needed, and lend their space.
+    if (RUN) return;
+    ROLLED for (uint i = 0; i < STEPS; i++) {
+        Line line = COLUMN == i ? (Line)beta[i] : 0;
+        for (uint j = 0; j < i; j++) line = fma((Line)-((local float *)below)[i * STEPS + j], LINE(keys, j), line);
+        AT(out->solve + i * STEPS) = LINE(keys, i) = line;
+    }
+}
+
+// `output` has whole groups of STEPS rows. Grid: (value heads, strips).
+TEAM_KERNEL void scan(global float *restrict output, global float *restrict state,
+                      global const float *restrict qkv, global const Steps *restrict steps,
+                      global const Row *rows, global const uint *live, uint stride, uint key_heads,
+                      uint entries) {
+    LINES(s, MAX_SIZE);
+    LINES(surprise, STEPS);
+    LINES(change, STEPS);
+    LINES(lasting, STEPS);
+    uint head = GRID(0), column = GRID(1) * STRIP;
+    global float *stored = strip_of(state, rows[0], entries, GRID(1));
+    for (uint d = RUN; d < SIZE; d += RUNS) LINE(s, d) = rows[0].position ? AT(stored + d * STRIP) : 0;
+
+    for (uint start = 0; start < *live; start += STEPS) {
+        global const Steps *in = steps + start / STEPS * GRID_SIZE(0) + head;
+        global const float *q = qkv + (ulong)start * stride + head % key_heads * SIZE, *k = q + key_heads * SIZE;
+        global const float *v = qkv + (ulong)start * stride + (2 * key_heads + head) * SIZE + column;
+        global float *out = output + ((ulong)start * GRID_SIZE(0) + head) * SIZE + column;
+        Line sums[8];
+        team_sync();
+        EACH_BATCH(first, STEPS) {
+            EACH_CHAIN(c) sums[c] = 0;
+            accumulate(sums, k + first * stride, stride, 1, s, SIZE);
+            EACH_CHAIN(c) LINE(surprise, first + c) = AT(v + (first + c) * stride) - in->kept[first + c] * sums[c];
+        }
+        team_sync();
+        EACH_BATCH(first, STEPS) {
+            EACH_CHAIN(c) sums[c] = 0;
+            accumulate(sums, in->solve + first * STEPS, STEPS, 1, surprise, STEPS);
+            EACH_CHAIN(c) LINE(change, first + c) = sums[c];
+            EACH_CHAIN(c) LINE(lasting, first + c) = in->left[first + c] * sums[c];
+        }
+        team_sync();
+        EACH_BATCH(first, STEPS) {
+            EACH_CHAIN(c) sums[c] = 0;
+            accumulate(sums, q + first * stride, stride, 1, s, SIZE);
+            EACH_CHAIN(c) sums[c] *= in->kept[first + c];
+            accumulate(sums, in->reach + first * STEPS, STEPS, 1, change, STEPS);
+            EACH_CHAIN(c) AT(out + (first + c) * GRID_SIZE(0) * SIZE) = sums[c] * rsqrt((float)SIZE);
+        }
+        team_sync();
+        EACH_BATCH(first, SIZE) {
+            EACH_CHAIN(c) sums[c] = in->kept[STEPS - 1] * LINE(s, first + c);
+            accumulate(sums, k + first, 1, stride, lasting, STEPS);
+            EACH_CHAIN(c) LINE(s, first + c) = sums[c];
+        }
+    }
+    for (uint d = RUN; d < SIZE; d += RUNS) AT(stored + d * STRIP) = LINE(s, d);
+}
+
+// The norm of each head, times sigmoid(gate), or silu(gate). Grid: (rows, teams per row).
+TEAM_KERNEL void finish(global float *floats, global uint *rounded, global const float *input,
+                        global const float *gate, global const float *weights, global const uint *live,
+                        uint spans, uint gate_stride, uint with_silu, float epsilon) {
+    if (GRID(0) >= *live) return;
+    global const Vec *x = CONST_VECS(input + (ulong)GRID(0) * spans * SPAN);
+    EACH_SPAN(span, mine, spans, GRID(1), GRID_SIZE(1)) {
+        uint within = span % (SIZE / SPAN);
+        Vec squares = 0;
+        for (uint other = 0; other < SIZE / SPAN; other++) EACH_PART(p) {
+            Vec part = x[vec_of(span - within + other, p)];
+            squares = fma(part, part, squares);
+        }
+        float scale = rsqrt(lanes_sum(sum_of(squares), SPAN_LANES) / SIZE + epsilon);
+        Share y;
+        EACH_PART(p) {
+            Vec z = CONST_VECS(gate + (ulong)GRID(0) * gate_stride)[vec_of(span, p)];
+            y.part[p] = x[vec_of(span, p)] * scale * CONST_VECS(weights)[vec_of(within, p)] * sigmoid(z);
+            if (with_silu) y.part[p] *= z;
+        }
+        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+    }
+}

@@ -1,0 +1,66 @@
+"""The gated delta net, and the architectures' pattern of it and gated attention."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from strata.models.attention import Attention
+from strata.models.decoder import Decoder
+from strata.models.source import Source
+from strata.ops.attention import Angles, Places
+from strata.ops.delta import DeltaHeads, DeltaRule, gated_norm
+from strata.ops.products import project
+from strata.ops.records import MAX_HEAD_SIZE
+from strata.ops.rowwise import Branch
+from strata.ops.step import Rows, Step
+
+Gate = Literal["sigmoid", "silu"]
+TokenMixer = Callable[[Step, Rows, Places, Angles], Branch]
+
+
+def hybrid_mixer(model: Decoder, layer: int, *, gate: Gate, indexed: bool = False) -> TokenMixer:
+    source = model.source
+    if listed := source.integers("attention.recurrent_layers", at_least=model.layer_count, optional=True):
+        recurrent = listed[layer]
+    else:
+        recurrent = (layer + 1) % source.integer("full_attention_interval", 4)
+    if recurrent:
+        return DeltaNet(source, layer, model.width, gate)
+    return Attention(source, layer, model.width, model.heads, normed=True, gated=True, indexed=indexed)
+
+
+class DeltaNet:
+    def __init__(self, source: Source, layer: int, width: int, gate: Gate) -> None:
+        self._heads = heads = _read_heads(source)
+        self._gate = gate
+        self._epsilon = source.number("attention.layer_norm_rms_epsilon")
+        name, settings = f"blk.{layer}.", source.settings
+        wide = {f"{name}attn_qkv.weight": heads.qkv_width, f"{name}attn_gate.weight": heads.width}
+        narrow = {f"{name}ssm_{part}.weight": heads.count for part in ("beta", "alpha")}
+        slabs = source.slabs(f"{name}attn_qkv_gate.weight", wide, width)
+        slabs += source.slabs(f"{name}ssm_beta_alpha.weight", narrow, width)
+        self._input = source.stack(f"{name}ssm_in", slabs)
+        self._convolution = source.convolution(f"{name}ssm_conv1d.weight", "ssm.conv_kernel", heads.qkv_width)
+        rates, biases = (source.vector(f"{name}{part}", heads.count) for part in ("ssm_a", "ssm_dt.bias"))
+        self._rule = DeltaRule(heads, rates, biases, settings.sequences, settings.table_entries)
+        source.kv.append(self._rule.state)
+        self._norm = source.vector(f"{name}ssm_norm.weight", heads.size)
+        self._output = source.matrix(f"{name}ssm_out.weight", heads.width, width)
+
+    def __call__(self, step: Step, x: Rows, places: Places, angles: Angles) -> Branch:
+        heads = self._heads
+        qkv, gate, beta, alpha = project(step, x, self._input)
+        qkv = self._convolution.heads(step, places, qkv, heads.size, 2 * heads.key_count, self._rule.padding(step))
+        read = self._rule(step, places, qkv, beta, alpha)
+        gated = gated_norm(step, read, gate, heads, self._norm, self._epsilon, silu=self._gate == "silu")
+        (y,) = project(step, gated, self._output)
+        return Branch(y)
+
+
+def _read_heads(source: Source) -> DeltaHeads:
+    counts = source.integer("ssm.group_count"), source.integer("ssm.time_step_rank")
+    heads = DeltaHeads(*counts, source.width("ssm.state_size"))
+    if heads.count % heads.key_count:
+        raise source.refuse(f"its {heads.count} value heads cannot share {heads.key_count} key heads")
+    if heads.size > MAX_HEAD_SIZE or source.integer("ssm.inner_size") != heads.width:
+        raise source.refuse(f"Strata needs delta keys and values of one size, {MAX_HEAD_SIZE} at most")
+    return heads

@@ -1,0 +1,19 @@
+"""`qwen3` and `qwen3moe`: a norm on each head of Q and K, and dense or routed feed-forward blocks."""
+
+from functools import partial
+
+from strata.models.feed_forward import FeedForward, Mixture
+from strata.models.source import Source
+from strata.models.transformer import Transformer, full_attention
+
+_attention = partial(full_attention, normed=True)
+
+
+def build_dense(source: Source) -> Transformer:
+    block = partial(FeedForward, source, hidden=source.width("feed_forward_length"))
+    return Transformer(source, block, _attention, adjacent_rope=False)
+
+
+def build_routed(source: Source) -> Transformer:
+    block = partial(Mixture, source, hidden=source.width("expert_feed_forward_length"))
+    return Transformer(source, block, _attention, adjacent_rope=False)

@@ -1,0 +1,98 @@
+"""`qwen4exp`, Qwen3.8-Flash-Next: `qwen35moe` with a gated residual of several streams, sparse attention
+and an n-gram embedding.
+"""
+
+from dataclasses import dataclass, replace
+
+from strata.models.decoder import Decoder
+from strata.models.delta_net import Gate, TokenMixer, hybrid_mixer
+from strata.models.feed_forward import Mixture
+from strata.models.ngram_embedding import NgramEmbedding
+from strata.models.source import Source
+from strata.ops.attention import Places, angles
+from strata.ops.products import embed, project
+from strata.ops.program import Mark
+from strata.ops.rowwise import Branch, add, mix_streams, norm, repeat, silu
+from strata.ops.step import Rows, Step
+
+_DELTA_GATE: Gate = "sigmoid"  # no key of the file says so
+
+
+class _Reader:
+    """Mixes the streams into a block's input, and finds how much of its output each will take."""
+
+    def __init__(self, source: Source, name: str, width: int, streams: int, *, injects: bool = True) -> None:
+        wide, rank = streams * width, source.width("hyper_connection.low_rank")
+        parts = {f"{name}_down.weight": rank} | ({f"{name}_inject.weight": streams} if injects else {})
+        self._streams = streams
+        self._epsilon = source.number("attention.layer_norm_rms_epsilon")
+        self._norm = source.vector(f"{name}_norm.weight", wide)
+        self._down = source.stack(f"{name}_down", source.slabs(f"{name}_down_inject.weight", parts, wide))
+        self._up = source.matrix(f"{name}_up.weight", rank, wide)
+
+    def __call__(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
+        normed = norm(step, residual, self._norm, self._epsilon, pending, self._streams)
+        low, *inject = project(step, normed, self._down)
+        (gates,) = project(step, silu(step, low, 1 / self._streams), self._up)
+        return mix_streams(step, normed, gates, self._streams), inject[0] if inject else None
+
+
+@dataclass(frozen=True)
+class _Layer:
+    ngrams: NgramEmbedding | None
+    mixer_reader: _Reader
+    mixer: TokenMixer
+    experts_reader: _Reader
+    experts: Mixture
+
+
+class Qwen4Exp(Decoder):
+    logit_gain = 1.0
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, adjacent_rope=False)
+        width, streams = self.width, source.integer("hyper_connection.count")
+        self.residual_width = streams * width
+        with_ngrams = source.integers("ple.layers", optional=True)
+        if len(with_ngrams) > 1:
+            raise source.refuse(f"it has n-gram embeddings in {len(with_ngrams)} layers, and Strata takes one")
+        hidden = source.width("expert_feed_forward_length")
+        self._layers = [
+            _Layer(
+                NgramEmbedding(source, layer, width, streams) if layer in with_ngrams else None,
+                _Reader(source, f"blk.{layer}.hc_attn", width, streams),
+                hybrid_mixer(self, layer, gate=_DELTA_GATE, indexed=True),
+                _Reader(source, f"blk.{layer}.hc_ffn", width, streams),
+                Mixture(source, layer, width, hidden, shared=True),
+            )
+            for layer in range(self.layer_count)
+        ]
+        self._output_reader = _Reader(source, "output_hc", width, streams, injects=False)
+
+    def embed(self, step: Step, places: Places, residual: Rows) -> None:
+        embedded = step.new_rows("embedded", self.width)
+        embed(step, places.rows, self._embedding, embedded)
+        repeat(step, residual, embedded)
+
+    def run(self, step: Step, places: Places, residual: Rows, layers: range) -> None:
+        turns = angles(step, places, self._rope)
+        branch = None  # each is added by the reader that follows it
+        for number in layers:
+            layer = self._layers[number]
+            if layer.ngrams:
+                if branch:
+                    add(step, residual, branch)
+                branch = None
+                layer.ngrams(step, places, residual)
+            x, inject = layer.mixer_reader(step, residual, branch)
+            branch = replace(layer.mixer(step, x, places, turns), inject=inject)
+            x, inject = layer.experts_reader(step, residual, branch)
+            branch = replace(layer.experts(step, x), inject=inject)
+            step.commands.append(Mark(number))
+        if branch:
+            add(step, residual, branch)
+
+    def logits(self, step: Step, residual: Rows) -> Rows:
+        x, _ = self._output_reader(step, residual, None)
+        (logits,) = project(step, x, self._output)
+        return logits

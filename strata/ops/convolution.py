@@ -1,0 +1,53 @@
+"""Causal convolution over positions. See spirv/convolution.cl."""
+
+from strata.ops.attention import Places
+from strata.ops.program import Kind, Storage
+from strata.ops.records import JOB_ROWS, divide_up, round_up
+from strata.ops.step import Rows, Step
+from strata.ops.weights import Vector
+
+MAX_TAPS = 4
+
+
+class Convolution:
+    """Weights as [tap][width], and each sequence's latest inputs."""
+
+    def __init__(self, weights: Vector, taps: int, dilation: int, sequences: int, entries: int) -> None:
+        self._weights = weights
+        self._taps = taps
+        self._dilation = dilation
+        self._entries = entries
+        self._length = (taps - 1) * dilation + JOB_ROWS
+        nbytes = sequences * self._length * weights.storage.nbytes // taps
+        self.ring = Storage(f"inputs of {weights.storage.name}", nbytes, Kind.STATE)
+
+    def heads(self, step: Step, places: Places, x: Rows, size: int, unit_heads: int, padding: int) -> Rows:
+        """silu of the convolution, with the first heads scaled to length 1, and rows of zeros after those
+        in use up to a multiple of `padding`.
+        """
+        # With a stride of whole pages, one head of successive rows would share a few lines of a CPU's cache.
+        stride, rows = x.width + size + 16, round_up(step.rows, padding)
+        y = Rows(step.scratch("convolved", 4 * rows * stride), x.width, stride)
+        self._launch(step, places, y, x, size, unit_heads, padding, adding=False)
+        return y
+
+    def add(self, step: Step, places: Places, target: Rows, x: Rows, size: int) -> None:
+        """target += silu of the convolution. A team takes `size` channels."""
+        self._launch(step, places, target, x, size, 0, 1, adding=True)
+
+    def _launch(
+        self, step: Step, places: Places, y: Rows, x: Rows, size: int, units: int, padding: int, *, adding: bool
+    ) -> None:
+        target, heads = step.target, x.width // size
+        teams = min(heads, divide_up(target.units, step.rows)) if target.cpu else heads
+        ring = x.width, x.stride, self._entries, self._length
+        step.launch(
+            target.kernel("convolution", "convolve"),
+            [round_up(step.rows, padding), teams],
+            [y.floats, self.ring.at()],
+            [x.floats, self._weights.storage.at(), places.rows, step.live],
+            *(*ring, y.stride, size, units, self._taps, self._dilation, padding, int(adding), int(step.prompt)),
+        )
+        if step.prompt:
+            reads = [x.floats, places.rows, step.live]
+            step.launch(target.kernel("convolution", "keep"), [self._length, teams], [self.ring.at()], reads, *ring)

@@ -1,0 +1,82 @@
+"""The n-gram embedding: which rows of its table a token needs, and what the device does with them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import numpy.typing as npt
+
+from strata.ops.products import embed, pack_kernel, pack_numbers
+from strata.ops.program import Copy, Kind, Lookup, Storage
+from strata.ops.records import ROW
+from strata.ops.rowwise import as_input
+from strata.ops.step import Rows, Step
+from strata.ops.weights import Matrix, Slab, Vector
+
+MAX_NGRAM = 8
+_COUNT_BYTES = 64
+
+
+@dataclass(frozen=True)
+class NgramTable:
+    """It stays on disk. Its heads are those of 2-grams, then as many of 3-grams, and so on."""
+
+    rows: Slab
+    multipliers: Sequence[int]  # for the token, the one before it, and so on
+    offsets: Sequence[int]  # of each head's rows
+    sizes: Sequence[int]
+    boundary: int  # the token that nothing is seen past
+
+    def rows_for(self, earlier: Sequence[int], tokens: Sequence[int]) -> npt.NDArray[np.int64]:
+        """[tokens][heads]. `earlier` is what precedes them: all of it, or MAX_NGRAM - 1 tokens at least."""
+        reach = len(self.multipliers) - 1
+        known = np.array([*[*[self.boundary] * reach, *earlier][-reach:], *tokens], np.uint64)
+        mixed = known[reach:] * np.uint64(self.multipliers[0])
+        hashes, cut = [], np.zeros(len(tokens), bool)
+        for back, multiplier in enumerate(self.multipliers[1:], 1):
+            seen = np.where(cut, np.uint64(self.boundary), known[reach - back : -back])
+            cut = seen == self.boundary
+            mixed = mixed ^ seen * np.uint64(multiplier)
+            hashes.append(mixed)
+        by_head = np.repeat(np.stack(hashes, axis=1), len(self.sizes) // reach, axis=1)
+        return (by_head % np.array(self.sizes, np.uint64)).astype(np.int64) + np.array(self.offsets)
+
+
+def look_up(step: Step, table: NgramTable) -> Rows:
+    """Each token's rows, joined. The host brings them as they are stored, and the device decodes them."""
+    heads = len(table.sizes)
+    slab = replace(table.rows, rows=step.rows * heads)
+    host = Storage("n-gram rows on the host", _COUNT_BYTES + slab.nbytes, Kind.HOST)
+    arrived = step.scratch("n-gram rows", host.nbytes)
+    step.commands += [Lookup(host.at(0, 4), host.at(_COUNT_BYTES)), Copy(arrived, host.at())]
+
+    matrix = Matrix("n-gram tiles", [slab])
+    matrix.storage.kind = Kind.SCRATCH
+    reads = [arrived.skip(_COUNT_BYTES)]
+    step.launch(pack_kernel(step.target), [slab.tiles], [matrix.storage.at()], reads, *pack_numbers(slab))
+
+    # To the embedding kernel, these are a window with a row for each head, whose tokens count up.
+    records = np.zeros(slab.rows, ROW)
+    records["token"] = np.arange(slab.rows)
+    in_order = Storage("n-gram order", records.nbytes, Kind.CONSTANT, records.tobytes())
+    joined, by_head = step.new_rows("n-grams", heads * slab.columns), Step(step.target, slab.rows, arrived)
+    embed(by_head, in_order.at(), matrix, joined)
+    step.commands += by_head.commands
+    return as_input(step, joined)
+
+
+def admit(step: Step, residual: Rows, key: Rows, value: Rows, norms: Sequence[Vector], epsilon: float) -> Rows:
+    """Adds gate * value to each stream, and returns that through a norm.
+
+    The gate is sigmoid(signed root of (norm(key) · norm(stream) / sqrt(width))). `norms` are the weights
+    for key, stream and result.
+    """
+    normed = step.new_rows("admitted", residual.width)
+    step.launch(
+        step.target.kernel("convolution", "admit"),
+        [step.rows, residual.width // value.width],
+        [residual.floats, normed.floats],
+        [key.floats, value.floats, *(weights.storage.at() for weights in norms), step.live],
+        *(value.width, key.stride, epsilon),
+    )
+    return normed

@@ -1,0 +1,29 @@
+"""Rows of a table that were read lately. No I/O."""
+
+import numpy as np
+import numpy.typing as npt
+
+Numbers = npt.NDArray[np.int64]
+Bytes = npt.NDArray[np.uint8]
+
+
+class RowCache:
+    """A row has one place, by its number. The numbers are hashes, so rows seldom compete for it."""
+
+    def __init__(self, row_bytes: int, nbytes: int) -> None:
+        self._places = max(1, nbytes // (row_bytes + 8))
+        # Zeros cost no memory until they are written, so a place holds its row's number plus one.
+        self._owners = np.zeros(self._places, np.int64)
+        self._rows = np.zeros((self._places, row_bytes), np.uint8)
+
+    def absent(self, numbers: Numbers) -> npt.NDArray[np.bool_]:
+        return np.not_equal(self._owners[numbers % self._places], numbers + 1)
+
+    def get(self, numbers: Numbers) -> Bytes:
+        """What it gives for an absent row means nothing."""
+        return self._rows[numbers % self._places]
+
+    def put(self, numbers: Numbers, rows: Bytes) -> None:
+        places, winners = np.unique(numbers % self._places, return_index=True)
+        self._owners[places] = numbers[winners] + 1
+        self._rows[places] = rows[winners]
