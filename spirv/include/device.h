@@ -66,3 +66,9 @@ INLINE uint divide_up(uint a, uint b) { return (a + b - 1) / b; }
     }
 VECTOR_FOLD(sum_of, float, ADD)
 VECTOR_FOLD(max_of, float, LARGER)
+
+#define GATES(Type)                                                                                \
+    OVERLOAD Type sigmoid(Type x) { return 1 / (1 + exp(-x)); }                                    \
+    OVERLOAD Type silu(Type x) { return x / (1 + exp(-x)); }
+GATES(float)
+GATES(Vec)

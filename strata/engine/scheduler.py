@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from strata._errors import BusyError
-from strata.worker.messages import PAGE_TOKENS, Choice, Pick, Sampler, Span, Window
+from strata.worker.messages import LOOK_BACK, PAGE_TOKENS, Choice, Pick, Sampler, Span, Window
 
 MAX_WAITING = 128
 
@@ -25,6 +25,11 @@ class Job:
     read: int = field(default=0, init=False)  # tokens whose keys and values are on the device
     pages: list[int] = field(default_factory=list, init=False)
     ended: bool = field(default=False, init=False)
+
+    def token(self, position: int) -> int:
+        return (
+            self.prompt[position] if position < len(self.prompt) else self.output[position - len(self.prompt)]
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,7 +109,16 @@ class Scheduler:
         known = len(job.pages)
         while len(job.pages) * PAGE_TOKENS < job.read + len(tokens):
             job.pages.append(self._free.pop())
-        return Span(sequence=0, start=job.read, tokens=tokens, first_page=known, pages=job.pages[known:])
+        end = job.read + len(tokens)
+        return Span(
+            sequence=0,
+            start=job.read,
+            tokens=tokens,
+            first_page=known,
+            pages=job.pages[known:],
+            earlier=[job.token(position) for position in range(max(0, job.read - LOOK_BACK), job.read)],
+            upcoming=job.prompt[end : end + len(tokens)],
+        )
 
     def _release(self, job: Job) -> None:
         self._free += reversed(job.pages)

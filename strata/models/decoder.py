@@ -1,7 +1,14 @@
 """What every architecture here has around its layers."""
 
+from collections.abc import Callable
+
 from strata.models.attention import read_heads, read_rope
 from strata.models.source import Source
+from strata.ops.attention import Angles, Places
+from strata.ops.rowwise import Branch
+from strata.ops.step import Rows, Step
+
+TokenMixer = Callable[[Step, Rows, Places, Angles], Branch]
 
 
 class Decoder:
@@ -16,7 +23,9 @@ class Decoder:
         self._rope = read_rope(source, self.heads, adjacent=adjacent_rope)
         self._embedding = source.matrix("token_embd.weight", self.width, self.vocab_size)
         tied = not source.has("output.weight")
-        self._output = self._embedding if tied else source.matrix("output.weight", self.width, self.vocab_size)
+        self._output = (
+            self._embedding if tied else source.matrix("output.weight", self.width, self.vocab_size)
+        )
 
 
 def _trunk_layers(source: Source) -> int:

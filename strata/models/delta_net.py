@@ -1,10 +1,9 @@
 """The gated delta net, and the architectures' pattern of it and gated attention."""
 
-from collections.abc import Callable
 from typing import Literal
 
 from strata.models.attention import Attention
-from strata.models.decoder import Decoder
+from strata.models.decoder import Decoder, TokenMixer
 from strata.models.source import Source
 from strata.ops.attention import Angles, Places
 from strata.ops.delta import DeltaHeads, DeltaRule, gated_norm
@@ -14,7 +13,6 @@ from strata.ops.rowwise import Branch
 from strata.ops.step import Rows, Step
 
 Gate = Literal["sigmoid", "silu"]
-TokenMixer = Callable[[Step, Rows, Places, Angles], Branch]
 
 
 def hybrid_mixer(model: Decoder, layer: int, *, gate: Gate, indexed: bool = False) -> TokenMixer:
@@ -49,7 +47,9 @@ class DeltaNet:
     def __call__(self, step: Step, x: Rows, places: Places, angles: Angles) -> Branch:
         heads = self._heads
         qkv, gate, beta, alpha = project(step, x, self._input)
-        qkv = self._convolution.heads(step, places, qkv, heads.size, 2 * heads.key_count, self._rule.padding(step))
+        qkv = self._convolution.heads(
+            step, places, qkv, heads.size, 2 * heads.key_count, self._rule.padding(step)
+        )
         read = self._rule(step, places, qkv, beta, alpha)
         gated = gated_norm(step, read, gate, heads, self._norm, self._epsilon, silu=self._gate == "silu")
         (y,) = project(step, gated, self._output)

@@ -28,16 +28,28 @@ class FeedForward:
 
 
 class Mixture:
-    """Routed experts, weighted by a softmax over the chosen ones."""
+    """Routed experts, weighted by a softmax over the chosen ones, and perhaps a gated one that all share."""
 
-    def __init__(self, source: Source, layer: int, width: int, hidden: int) -> None:
+    def __init__(self, source: Source, layer: int, width: int, hidden: int, *, shared: bool = False) -> None:
         count, self._chosen = source.integer("expert_count"), source.integer("expert_used_count")
         if self._chosen > count:
             raise source.refuse(f"it uses {self._chosen} of {count} experts")
-        self._router = source.matrix(f"blk.{layer}.ffn_gate_inp.weight", width, count)
+        name, rows = f"blk.{layer}.ffn_", {"gate_inp": count}
+        self._shared_down = None
+        if shared:
+            inner = source.width("expert_shared_feed_forward_length")
+            rows |= {"gate_inp_shexp": 1, "gate_shexp": inner, "up_shexp": inner}
+            self._shared_down = source.matrix(f"{name}down_shexp.weight", inner, width)
+        slabs = [source.slab(f"{name}{part}.weight", width, count) for part, count in rows.items()]
+        self._input = source.stack(f"{name}in", slabs)
         self._experts = source.routed(layer, width, hidden, count)
 
     def __call__(self, step: Step, x: Rows) -> Branch:
-        (logits,) = project(step, x, self._router)
+        logits, *for_shared = project(step, x, self._input)
         chosen = route(step, logits, self._experts, self._chosen)
-        return Branch(run_experts(step, x, self._experts, chosen), chosen.shares)
+        shared = shared_gate = None
+        if self._shared_down:
+            shared_gate, gate, up = for_shared
+            (shared,) = project(step, swiglu(step, gate, up), self._shared_down)
+        terms = run_experts(step, x, self._experts, chosen)
+        return Branch(terms, chosen.shares, shared=shared, shared_gate=shared_gate)

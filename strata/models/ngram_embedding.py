@@ -15,7 +15,10 @@ class NgramEmbedding:
         self._table = source.ngrams = table = _read_table(source)
         self._epsilon = source.number("attention.layer_norm_rms_epsilon")
         name, joined, wide = f"blk.{layer}.ple_", len(table.sizes) * table.rows.columns, streams * width
-        slabs = [source.slab(f"{name}{part}.weight", joined, rows) for part, rows in (("key", wide), ("value", width))]
+        slabs = [
+            source.slab(f"{name}{part}.weight", joined, rows)
+            for part, rows in (("key", wide), ("value", width))
+        ]
         self._key_value = source.stack(f"{name}key_value", slabs)
         self._norms = [source.vector(f"{name}norm_{part}.weight", wide) for part in ("key", "query", "conv")]
         self._convolution = source.convolution(
@@ -30,7 +33,9 @@ class NgramEmbedding:
 
 def _read_table(source: Source) -> NgramTable:
     if not source.has(_TABLE):
-        raise source.refuse(f"the n-gram table {_TABLE} is missing", "name the file that has it with --ple-gguf")
+        raise source.refuse(
+            f"the n-gram table {_TABLE} is missing", "name the file that has it with --ple-gguf"
+        )
     size = source.integer("ple.ngram_size", least=2)
     heads = (size - 1) * source.integer("ple.heads_per_ngram")
     if size > MAX_NGRAM or heads > _MAX_HEADS:
@@ -41,5 +46,7 @@ def _read_table(source: Source) -> NgramTable:
         for key, count in (("layer_multipliers", size), ("head_offsets", heads), ("head_vocab_sizes", heads))
     )
     if not all(first < first + count <= rows.rows for first, count in zip(offsets, sizes, strict=True)):
-        raise source.refuse(f"its n-gram heads do not lie within the {rows.rows} rows of {_TABLE} in {rows.path}")
+        raise source.refuse(
+            f"its n-gram heads do not lie within the {rows.rows} rows of {_TABLE} in {rows.path}"
+        )
     return NgramTable(rows, multipliers, offsets, sizes, source.integer("ple.eos_token_id", least=0))

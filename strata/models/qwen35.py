@@ -8,7 +8,10 @@ from strata.models.source import Source
 from strata.models.transformer import Transformer
 
 _hybrid = partial(
-    Transformer, mixer=partial(hybrid_mixer, gate="silu"), adjacent_rope=False, second_norm="post_attention_norm"
+    Transformer,
+    mixer=partial(hybrid_mixer, gate="silu"),
+    adjacent_rope=False,
+    second_norm="post_attention_norm",
 )
 
 

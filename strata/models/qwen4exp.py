@@ -4,8 +4,8 @@ and an n-gram embedding.
 
 from dataclasses import dataclass, replace
 
-from strata.models.decoder import Decoder
-from strata.models.delta_net import Gate, TokenMixer, hybrid_mixer
+from strata.models.decoder import Decoder, TokenMixer
+from strata.models.delta_net import Gate, hybrid_mixer
 from strata.models.feed_forward import Mixture
 from strata.models.ngram_embedding import NgramEmbedding
 from strata.models.source import Source
@@ -55,7 +55,9 @@ class Qwen4Exp(Decoder):
         self.residual_width = streams * width
         with_ngrams = source.integers("ple.layers", optional=True)
         if len(with_ngrams) > 1:
-            raise source.refuse(f"it has n-gram embeddings in {len(with_ngrams)} layers, and Strata takes one")
+            raise source.refuse(
+                f"it has n-gram embeddings in {len(with_ngrams)} layers, and Strata takes one"
+            )
         hidden = source.width("expert_feed_forward_length")
         self._layers = [
             _Layer(

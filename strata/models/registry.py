@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from strata._errors import ModelError
-from strata.models import granitemoe, llama, qwen3moe
+from strata.models import granitemoe, llama, qwen3, qwen4exp, qwen35
 from strata.models.architecture import Architecture
 from strata.models.settings import Settings
 from strata.models.source import Source
@@ -12,7 +12,11 @@ from strata.weights.model_file import ModelFile
 _BUILDERS: dict[str, Callable[[Source], Architecture]] = {
     "granitemoe": granitemoe.build,
     "llama": llama.build,
-    "qwen3moe": qwen3moe.build,
+    "qwen3": qwen3.build_dense,
+    "qwen3moe": qwen3.build_routed,
+    "qwen35": qwen35.build_dense,
+    "qwen35moe": qwen35.build_routed,
+    "qwen4exp": qwen4exp.Qwen4Exp,
 }
 
 

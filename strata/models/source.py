@@ -1,11 +1,15 @@
 """A model file as an architecture sees it: checked settings, and tensors claimed by name and shape."""
 
+import re
+
 import numpy as np
 import numpy.typing as npt
 
 from strata._errors import ModelError
 from strata.models.settings import Settings
 from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.convolution import MAX_TAPS, Convolution
+from strata.ops.ngrams import NgramTable
 from strata.ops.program import Storage
 from strata.ops.records import MAX_EXPERTS, SPAN
 from strata.ops.weights import Experts, Matrix, Slab, Vector
@@ -25,17 +29,30 @@ class Source:
         self.matrices: list[Matrix] = []
         self.vectors: list[Vector] = []
         self.experts: list[Experts] = []
+        self.ngrams: NgramTable | None = None
         self.kv: list[Storage] = []  # what the blocks keep about each sequence
         self._unclaimed = dict(file.tensors)
 
-    def refuse(self, problem: str) -> ModelError:
-        return ModelError(f"{self.file.path}: {problem}; use another model or another file of this one")
+    def refuse(
+        self, problem: str, remedy: str = "use another model or another file of this one"
+    ) -> ModelError:
+        return ModelError(f"{self.file.path}: {problem}; {remedy}")
 
     def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.file.integer(self._key(key), default)
         if value < least:
             raise self.refuse(f"{self._key(key)} is {value}, and must be at least {least}")
         return value
+
+    def integers(self, key: str, *, at_least: int = 0, optional: bool = False) -> list[int]:
+        """A list of `at_least` counts or flags. An absent one that is optional is empty."""
+        values = self.file.metadata.get(self._key(key))
+        if values is None and optional:
+            return []
+        valid = isinstance(values, np.ndarray) and values.dtype.kind in "biu" and (values >= 0).all()
+        if values is None or not valid or len(values) < at_least:
+            raise self.refuse(f"{self._key(key)} must be a list of {at_least} or more whole numbers")
+        return [int(value) for value in values]
 
     def width(self, key: str, default: int | None = None) -> int:
         value = self.integer(key, default)
@@ -92,6 +109,17 @@ class Source:
     def optional_vector(self, name: str, length: int) -> Vector | None:
         return self.vector(name, length) if self.has(name) else None
 
+    def convolution(self, name: str, taps_key: str, width: int, dilation: int = 1) -> Convolution:
+        taps, settings = self.integer(taps_key), self.settings
+        if taps > MAX_TAPS:
+            raise self.refuse(f"{self._key(taps_key)} is {taps}, and Strata takes {MAX_TAPS}")
+        self.vectors.append(Vector(self._claim(name, (taps, width), _FLOAT_TYPES), taps * width, taps))
+        convolution = Convolution(
+            self.vectors[-1], taps, dilation, settings.sequences, settings.table_entries
+        )
+        self.kv.append(convolution.ring)
+        return convolution
+
     def values(self, name: str, length: int) -> npt.NDArray[np.float32]:
         """A small tensor that only the host needs."""
         return read_floats(self._claim(name, (length,), _FLOAT_TYPES))
@@ -108,6 +136,11 @@ class Source:
     def pass_over(self, name: str) -> None:
         """Claims a tensor without loading it."""
         self._unclaimed.pop(name, None)
+
+    def pass_over_layers(self, first: int, end: int) -> None:
+        for name in list(self._unclaimed):
+            if (found := re.match(r"blk\.([0-9]+)\.", name)) and first <= int(found[1]) < end:
+                del self._unclaimed[name]
 
     def check_all_claimed(self) -> None:
         """Ignoring a tensor would give wrong answers in silence."""

@@ -36,7 +36,16 @@ class Convolution:
         self._launch(step, places, target, x, size, 0, 1, adding=True)
 
     def _launch(
-        self, step: Step, places: Places, y: Rows, x: Rows, size: int, units: int, padding: int, *, adding: bool
+        self,
+        step: Step,
+        places: Places,
+        y: Rows,
+        x: Rows,
+        size: int,
+        units: int,
+        padding: int,
+        *,
+        adding: bool,
     ) -> None:
         target, heads = step.target, x.width // size
         teams = min(heads, divide_up(target.units, step.rows)) if target.cpu else heads
@@ -46,8 +55,20 @@ class Convolution:
             [round_up(step.rows, padding), teams],
             [y.floats, self.ring.at()],
             [x.floats, self._weights.storage.at(), places.rows, step.live],
-            *(*ring, y.stride, size, units, self._taps, self._dilation, padding, int(adding), int(step.prompt)),
+            *(
+                *ring,
+                y.stride,
+                size,
+                units,
+                self._taps,
+                self._dilation,
+                padding,
+                int(adding),
+                int(step.prompt),
+            ),
         )
         if step.prompt:
             reads = [x.floats, places.rows, step.live]
-            step.launch(target.kernel("convolution", "keep"), [self._length, teams], [self.ring.at()], reads, *ring)
+            step.launch(
+                target.kernel("convolution", "keep"), [self._length, teams], [self.ring.at()], reads, *ring
+            )

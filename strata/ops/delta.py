@@ -33,7 +33,9 @@ class DeltaHeads:
 class DeltaRule:
     """One layer's states. They decay by exp(rates * softplus(alpha + biases))."""
 
-    def __init__(self, heads: DeltaHeads, rates: Vector, biases: Vector, sequences: int, entries: int) -> None:
+    def __init__(
+        self, heads: DeltaHeads, rates: Vector, biases: Vector, sequences: int, entries: int
+    ) -> None:
         self._heads = heads
         self._constants = rates.storage.at(), biases.storage.at()
         self._entries = entries
@@ -56,9 +58,13 @@ class DeltaRule:
         if step.prompt:
             steps = step.scratch("delta steps", groups * heads.count * _STEPS_BYTES)
             grid = [heads.count, groups]
-            step.launch(_kernel(step, "prepare", heads), grid, [steps], [*gates, step.live], *numbers, *gate_numbers)
+            step.launch(
+                _kernel(step, "prepare", heads), grid, [steps], [*gates, step.live], *numbers, *gate_numbers
+            )
             reads = [qkv.floats, steps, places.rows, step.live]
-            step.launch(_kernel(step, "scan", heads), [heads.count, strips], writes, reads, *numbers, self._entries)
+            step.launch(
+                _kernel(step, "scan", heads), [heads.count, strips], writes, reads, *numbers, self._entries
+            )
         else:
             step.launch(
                 _kernel(step, "recur", heads),

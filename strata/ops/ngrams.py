@@ -65,7 +65,9 @@ def look_up(step: Step, table: NgramTable) -> Rows:
     return as_input(step, joined)
 
 
-def admit(step: Step, residual: Rows, key: Rows, value: Rows, norms: Sequence[Vector], epsilon: float) -> Rows:
+def admit(
+    step: Step, residual: Rows, key: Rows, value: Rows, norms: Sequence[Vector], epsilon: float
+) -> Rows:
     """Adds gate * value to each stream, and returns that through a norm.
 
     The gate is sigmoid(signed root of (norm(key) · norm(stream) / sqrt(width))). `norms` are the weights

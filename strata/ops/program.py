@@ -77,6 +77,14 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """What follows needs the window's n-gram rows, which the host reads while what precedes runs."""
+
+    count: Region  # uint32
+    rows: Region
+
+
+@dataclass(frozen=True)
 class ExpertPass:
     """Launches that need a layer's experts on the device.
 
@@ -91,7 +99,7 @@ class ExpertPass:
     launches: tuple[Launch, ...]
 
 
-Command = Launch | Copy | Mark | ExpertPass
+Command = Launch | Copy | Mark | Lookup | ExpertPass
 
 
 def transfers(commands: Iterable[Command]) -> Iterator[Launch | Copy]:
@@ -99,7 +107,7 @@ def transfers(commands: Iterable[Command]) -> Iterator[Launch | Copy]:
     for command in commands:
         if isinstance(command, ExpertPass):
             yield from command.launches
-        elif not isinstance(command, Mark):
+        elif isinstance(command, Launch | Copy):
             yield command
 
 

@@ -78,10 +78,11 @@ class Matrix(Stack):
 
 
 class Vector:
-    """A small tensor, held as float32."""
+    """A small tensor, held as float32. One of [channel][tap] is held as [tap][channel]."""
 
-    def __init__(self, tensor: Tensor, length: int) -> None:
+    def __init__(self, tensor: Tensor, length: int, taps: int = 1) -> None:
         self.tensor = tensor
+        self.taps = taps
         self.storage = Storage(tensor.name, 4 * length, Kind.CONSTANT)
 
 

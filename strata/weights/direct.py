@@ -8,13 +8,17 @@ import io
 import logging
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
 import anyio
 import anyio.to_thread
+import numpy as np
+import numpy.typing as npt
 
 from strata._errors import ModelError
+from strata.weights.scattered import DEPTH, Scatterer
 
 ALIGNMENT = 4096
 
@@ -40,6 +44,8 @@ class DirectReader:
         self._files: dict[Path, io.FileIO] = {}
         self._warning = threading.Lock()  # taken, for good, by the thread that warns
         self._stalled: str | None = None
+        self._gathering = anyio.Lock()
+        self._scatterer: Scatterer | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -47,6 +53,8 @@ class DirectReader:
     def __exit__(self, *_: object) -> None:
         while self._files:
             self._files.popitem()[1].close()
+        if self._scatterer and not self._stalled:  # closing waits for the reads in flight
+            self._scatterer.close()
 
     async def read(self, path: Path, offset: int, nbytes: int, into: memoryview) -> int:
         """Read the aligned range around the wanted bytes, and return where in `into` they start.
@@ -60,12 +68,33 @@ class DirectReader:
         if len(into) < size or ctypes.addressof(ctypes.c_char.from_buffer(into)) % ALIGNMENT:
             raise ValueError(f"the buffer must be page-aligned and hold {size} bytes")
         skip = offset % ALIGNMENT
+        start, needed = offset - skip, skip + nbytes
+        await self._run(path, start + needed, lambda file: _read_at_least(file, start, needed, into[:size]))
+        return skip
+
+    async def gather(self, path: Path, offsets: npt.NDArray[np.int64], nbytes: int) -> npt.NDArray[np.uint8]:
+        """[offsets][nbytes], with many reads in flight."""
+        rows = np.empty((len(offsets), nbytes), np.uint8)
+
+        def read(file: io.FileIO) -> None:
+            self._scatterer = self._scatterer or Scatterer()
+            for first in range(0, len(offsets), DEPTH):
+                rows[first : first + DEPTH] = self._scatterer.read(
+                    file.fileno(), offsets[first : first + DEPTH], nbytes
+                )
+
+        async with self._gathering:
+            await self._run(path, int(offsets.max()) + nbytes, read)
+        return rows
+
+    async def _run(self, path: Path, end: int, read: Callable[[io.FileIO], None]) -> None:
+        """Calls `read`, which needs the file's bytes up to `end`, on a thread."""
         buffer_in_use = threading.Lock()
 
         def work() -> None:
             if buffer_in_use.acquire(blocking=False):
                 try:
-                    self._fill(path, offset - skip, skip + nbytes, into[:size])
+                    self._fill(path, end, read)
                 finally:
                     buffer_in_use.release()
 
@@ -76,7 +105,7 @@ class DirectReader:
             try:
                 with anyio.CancelScope(deadline=deadline):
                     await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=self._limiter)
-                    return skip
+                    return
                 self._stall(path)
                 raise ModelError(self._stalled)
             finally:
@@ -86,17 +115,17 @@ class DirectReader:
     def _stall(self, path: Path) -> None:
         self._stalled = f"reading {path} took more than {self._deadline:g} s; check the disk"
 
-    def _fill(self, path: Path, start: int, needed: int, into: memoryview) -> None:
+    def _fill(self, path: Path, end: int, read: Callable[[io.FileIO], None]) -> None:
         try:
             file = self._open(path)
             try:
-                _read_at_least(file, start, needed, into)
+                read(file)
             except OSError as error:
                 self._accept_refusal(path, error)
                 fcntl.fcntl(file, fcntl.F_SETFL, 0)
-                _read_at_least(file, start, needed, into)
+                read(file)
         except EOFError:
-            raise ModelError(f"{path} ends before byte {start + needed:,}; download it again") from None
+            raise ModelError(f"{path} ends before byte {end:,}; download it again") from None
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
 

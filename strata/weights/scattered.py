@@ -70,7 +70,9 @@ class Scatterer:
                 sent += _call(_SUBMIT, self._context, len(requests) - sent, pointers[sent:].ctypes.data)
         finally:
             while ended < sent:
-                ended += _call(_GET_EVENTS, self._context, sent - ended, sent - ended, events[ended:].ctypes.data, 0)
+                ended += _call(
+                    _GET_EVENTS, self._context, sent - ended, sent - ended, events[ended:].ctypes.data, 0
+                )
         return events
 
 

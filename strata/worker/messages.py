@@ -10,6 +10,7 @@ PAGE_TOKENS = 64
 MAX_DECODE_ROWS = 8
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 300
+LOOK_BACK = 7  # enough for the longest n-gram
 
 
 class Load(msgspec.Struct, tag=True, frozen=True):
@@ -32,6 +33,8 @@ class Span(msgspec.Struct, array_like=True, frozen=True):
     tokens: list[int]
     first_page: int  # the sequence's page table changes from this entry on...
     pages: list[int]  # ...to these pages, each below Ready.pages. Usually empty
+    earlier: list[int] = []  # the last LOOK_BACK tokens before these, or all of them
+    upcoming: list[int] = []  # the prompt's tokens that are likely to come next, to read ahead for
 
 
 class Sampler(msgspec.Struct, array_like=True, frozen=True):

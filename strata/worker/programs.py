@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from strata.models.architecture import Architecture
 from strata.ops.attention import Places
 from strata.ops.catalogue import Target
-from strata.ops.program import Command, Copy, ExpertPass, Kind, Region, Storage
+from strata.ops.program import Command, Copy, ExpertPass, Kind, Lookup, Region, Storage
 from strata.ops.records import CHOICE, JOB_ROWS, PICK, ROW, round_up
 from strata.ops.rowwise import gather
 from strata.ops.sampling import Picks, Sampling
@@ -71,6 +71,12 @@ class Programs:
         bodies += [Shape("decode", rows) for rows in _DECODE_ROWS]
         self.by_shape = {shape: self._body(shape) for shape in dict.fromkeys(bodies)}
         self.by_shape |= {Shape("head", rows): self._head(rows) for rows in _DECODE_ROWS}
+        self.lookups = {
+            shape: command
+            for shape, program in self.by_shape.items()
+            for command in program
+            if isinstance(command, Lookup)
+        }
 
     def shape_for(self, kind: str, rows: int) -> Shape:
         fitting = (shape for shape in self.by_shape if shape.kind == kind and shape.rows >= rows)

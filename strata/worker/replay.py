@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import anyio
 import numpy as np
 
 from strata._errors import DeviceError
 from strata.experts.store import ExpertStore
 from strata.ops.binding import Binding
-from strata.ops.program import Command, Copy, ExpertPass, Mark
+from strata.ops.program import Command, Copy, ExpertPass, Lookup, Mark
 from strata.worker.plan import Plan
 from strata.worker.programs import Shape
 from strata.ze.commands import CommandList
@@ -18,11 +19,11 @@ from strata.ze.device import Device
 
 @dataclass
 class _Stretch:
-    """A list that runs without the host, and the expert pass, if any, at which it had to stop."""
+    """A list that runs without the host, and what, if anything, it had to stop for."""
 
     commands: CommandList
     layers: list[int]  # those that end in it
-    stop: tuple[ExpertPass, CommandList] | None = None
+    stop: tuple[ExpertPass, CommandList] | Lookup | None = None
 
 
 @dataclass
@@ -53,14 +54,24 @@ class Replayer:
         self._seconds: dict[tuple[int, ...], float] = {}  # what each flight last took, per row
         self._stretches = {shape: self._record(shape, code) for shape, code in plan.programs.by_shape.items()}
 
-    async def run(self, shapes: Sequence[Shape], rows: int, progress: Callable[[int], None]) -> None:
-        """Runs the programs in order, with `rows` rows in use. `progress` gets the layer reached."""
+    async def run(
+        self, shapes: Sequence[Shape], rows: int, progress: Callable[[int], None], filled: anyio.Event | None
+    ) -> None:
+        """Runs the programs in order, with `rows` rows in use. `progress` gets the layer reached.
+
+        `filled` is set once a look-up's rows are in place. Their reads have a deadline of their own.
+        """
         self.rewind()
         flight = _Flight()
         for stretch in (stretch for shape in shapes for stretch in self._stretches[shape]):
             flight.lists.append(stretch.commands)
             flight.layers += stretch.layers
-            if stretch.stop:
+            if isinstance(stretch.stop, Lookup):
+                if filled and not filled.is_set():
+                    await self._fly(flight, rows, progress)
+                    await filled.wait()
+                    flight = _Flight()
+            elif stretch.stop:
                 await self._fly(flight, rows, progress)
                 flight = await self._run_waves(*stretch.stop, rows, progress)
         await self._fly(flight, rows, progress)
@@ -99,7 +110,10 @@ class Replayer:
     def _record(self, shape: Shape, program: Sequence[Command]) -> list[_Stretch]:
         stretches, start = [], 0
         for end, command in enumerate(program):
-            if isinstance(command, ExpertPass) and self._plan.streams:
+            if isinstance(command, Lookup):
+                stretches.append(self._stretch(f"{shape} up to its n-grams", program[start:end]))
+                stretches[-1].stop, start = command, end + 1
+            elif isinstance(command, ExpertPass) and self._plan.streams:
                 tell = Copy(self._plan.chosen.at(0, command.ids.nbytes), command.ids)
                 stretch = self._stretch(f"{shape} up to layer {command.layer}", [*program[start:end], tell])
                 learn = Copy(command.slots, self._plan.table.at(0, command.slots.nbytes))

@@ -1,8 +1,11 @@
 """A model on a device: loading it, and answering windows."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Self
+
+import anyio
 
 from strata.bridge.machine import available_bytes
 from strata.experts.store import ExpertStore
@@ -17,7 +20,9 @@ from strata.weights.direct import DirectReader
 from strata.weights.small import read_floats
 from strata.worker.exchange import Exchange
 from strata.worker.messages import Choice, Load, Loading, Picked, Ready, Window
+from strata.worker.ngrams import NgramFeed
 from strata.worker.plan import Plan, Room, make_plan
+from strata.worker.programs import Shape
 from strata.worker.replay import Replayer
 from strata.ze.adapter import DeviceInfo
 from strata.ze.device import Device
@@ -35,6 +40,7 @@ class Runner:
     _store: ExpertStore
     _exchange: Exchange
     _replayer: Replayer
+    _ngrams: NgramFeed | None
 
     @classmethod
     async def load(
@@ -67,7 +73,8 @@ class Runner:
             scratch_bytes=plan.scratch_bytes,
         )
         replayer = Replayer(device, binding, plan, store, model.layer_count, load.window_timeout)
-        return cls(ready, plan, binding, store, Exchange(plan.programs, binding.view), replayer)
+        ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None
+        return cls(ready, plan, binding, store, Exchange(plan.programs, binding.view), replayer, ngrams)
 
     async def run(self, window: Window, progress: Callable[[int], None]) -> Picked:
         """`progress` gets the layer reached, whenever there is some."""
@@ -75,16 +82,25 @@ class Runner:
         rows = self._exchange.write_rows(window.spans)
         shapes = [shape_for("prompt" if window.prompt else "decode", rows)]
         choices: list[Choice] = []
-        for first in range(0, len(window.picks), JOB_ROWS):
-            picks = window.picks[first : first + JOB_ROWS]
-            self._exchange.write_picks(picks)
-            await self._replayer.run([*shapes, shape_for("head", len(picks))], rows, progress)
-            choices += self._exchange.read_choices(picks)
-            shapes, rows = [], 1
-            progress(-1)
-        if shapes:
-            await self._replayer.run(shapes, rows, progress)
+        async with self._feeding(shapes[0], window, progress) as filled:
+            for first in range(0, len(window.picks), JOB_ROWS):
+                picks = window.picks[first : first + JOB_ROWS]
+                self._exchange.write_picks(picks)
+                await self._replayer.run([*shapes, shape_for("head", len(picks))], rows, progress, filled)
+                choices += self._exchange.read_choices(picks)
+                shapes, rows = [], 1
+                progress(-1)
+            if shapes:
+                await self._replayer.run(shapes, rows, progress, filled)
         return Picked(choices, self._store.loads - loads)
+
+    def _feeding(
+        self, shape: Shape, window: Window, progress: Callable[[int], None]
+    ) -> AbstractAsyncContextManager[anyio.Event | None]:
+        if self._ngrams is None:
+            return nullcontext()
+        lookup, view = self.plan.programs.lookups[shape], self.binding.view
+        return self._ngrams.filling(window.spans, view(lookup.count), view(lookup.rows), lambda: progress(-1))
 
     def tidy(self) -> None:
         """Between windows: the chores that an answer need not wait for."""
@@ -101,7 +117,8 @@ def _room(info: DeviceInfo) -> Room:
 def _first_pieces(model: Architecture, binding: Binding, store: ExpertStore) -> Iterator[Piece]:
     yield from (Piece(data, buffer) for data, buffer in binding.contents())
     for vector in model.source.vectors:
-        yield Piece(read_floats(vector.tensor).tobytes(), binding.buffer(vector.storage.at()))
+        values = read_floats(vector.tensor).reshape(-1, vector.taps).T
+        yield Piece(values.tobytes(), binding.buffer(vector.storage.at()))
     for matrix in model.source.matrices:
         yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
     for experts, pieces, table in store.first_fill():

@@ -30,10 +30,14 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
     scheduler.submit(job(range(64), max_tokens=3, mask=b"m"))
     windows, steps = run(scheduler)
     assert windows == [
-        Window(True, [Span(0, 0, list(range(40)), 0, [0])], []),
-        Window(True, [Span(0, 40, list(range(40, 64)), 1, [])], [Pick(23, SAMPLER, mask=b"m")]),
-        Window(False, [Span(0, 64, [99], 1, [1])], [Pick(0, SAMPLER, mask=b"m")]),
-        Window(False, [Span(0, 65, [99], 2, [])], [Pick(0, SAMPLER, mask=b"m")]),
+        Window(True, [Span(0, 0, list(range(40)), 0, [0], [], list(range(40, 64)))], []),
+        Window(
+            True,
+            [Span(0, 40, list(range(40, 64)), 1, [], list(range(33, 40)))],
+            [Pick(23, SAMPLER, mask=b"m")],
+        ),
+        Window(False, [Span(0, 64, [99], 1, [1], list(range(57, 64)))], [Pick(0, SAMPLER, mask=b"m")]),
+        Window(False, [Span(0, 65, [99], 2, [], [*range(58, 64), 99])], [Pick(0, SAMPLER, mask=b"m")]),
     ]
     assert [step.finish_reason for step in steps] == [None, None, None, "length"]
 

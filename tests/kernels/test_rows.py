@@ -4,7 +4,18 @@ import pytest
 from strata.ops.program import Kind, Storage
 from strata.ops.records import JOB_ROWS
 from strata.ops.routing import route
-from strata.ops.rowwise import Branch, add, add_bias, gather, norm, swiglu
+from strata.ops.rowwise import (
+    Branch,
+    add,
+    add_bias,
+    as_input,
+    gather,
+    mix_streams,
+    norm,
+    repeat,
+    silu,
+    swiglu,
+)
 from tests.support.rig import error, given, given_rows, given_vector
 
 FLOAT32 = 2e-6
@@ -89,3 +100,45 @@ async def test_routing_stays_in_range_whatever_the_logits(rig):
     (ids,) = await rig.run(step, (route(step, given_rows(logits).columns(0, 9), _Experts(9), 4).ids, "<u4"))
     assert ids.max() < 9
     assert [len(set(row)) for row in ids.reshape(3, 4).tolist()] == [4, 4, 4]
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+@pytest.mark.parametrize("width", [96, 1056])
+@pytest.mark.parametrize("by_norm", [False, True])
+async def test_streams_take_a_branch_with_a_shared_term(rig, rng, width, by_norm):
+    x, weights = rng.normal(size=(5, 4, width)) * [[0.1], [1], [3], [9]], rng.normal(1, 0.3, (4, width))
+    terms, shares = rng.normal(size=(5, 3, width)), rng.random((5, 3))
+    shared, gates = rng.normal(size=(5, width)), rng.normal(0, 3, (5, 16))
+    step, target, logits = rig.step(5), given_rows(x.reshape(5, -1)), given_rows(gates)
+    gated = given_rows(shared), logits.columns(7, 1), logits.columns(9, 4)
+    branch = Branch(given_rows(terms, fan_out=3), given(shares, np.float32), 1.0, *gated)
+    if not by_norm:
+        add(step, target, branch)
+    normed = norm(step, target, given_vector(weights), 1e-6, branch if by_norm else None, streams=4)
+    target, normed = await rig.run(step, target, normed)
+
+    y = np.einsum("rt,rtw->rw", shares, terms) + sigmoid(gates[:, 7:8]) * shared
+    x += 2 * sigmoid(gates[:, 9:13, None] / 4) * y[:, None]
+    assert error(target, x.reshape(5, -1)) < FLOAT32
+    assert (
+        error(normed, (weights * x / np.sqrt(np.mean(x**2, axis=2, keepdims=True) + 1e-6)).reshape(5, -1))
+        < FLOAT32
+    )
+
+
+@pytest.mark.parametrize("width", [96, 1056])
+async def test_mixing_and_repeating_streams(rig, rng, width):
+    x, gates = rng.normal(0, 3, (2, 5, 3, width))
+    step, rows = rig.step(5), given_rows(x.reshape(5, -1))
+    mixed, copies = (
+        mix_streams(step, rows, given_rows(gates.reshape(5, -1)), 3),
+        step.new_rows("copies", 3 * width),
+    )
+    repeat(step, copies, mixed)
+    copies, activated, same = await rig.run(step, copies, silu(step, rows, 0.25), as_input(step, rows))
+    assert error(copies, np.tile(np.mean(sigmoid(gates) * x, axis=1), 3)) < FLOAT32
+    assert error(activated, (x / 4 * sigmoid(x / 4)).reshape(5, -1)) < FLOAT32
+    assert np.array_equal(same, x.reshape(5, -1).astype(np.float32))
