@@ -104,14 +104,16 @@ def _serve(model: Path, threads: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_bench", type=Path, help="the program, from a native build")
-    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("models", type=Path, nargs="*")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--speed-only", action="store_true")
     options = parser.parse_args()
     for model in options.models:
         print(f"{model.name}, {options.threads} threads", flush=True)
         _compare(options.llama_bench, model, options.threads, options.rounds)
-        _serve(model, options.threads)
+        if not options.speed_only:
+            _serve(model, options.threads)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,9 @@ class NgramTable:
             mixed = mixed ^ seen * np.uint64(multiplier)
             hashes.append(mixed)
         by_head = np.repeat(np.stack(hashes, axis=1), len(self.sizes) // reach, axis=1)
-        return (by_head % np.array(self.sizes, np.uint64)).astype(np.int64) + np.array(self.offsets)
+        return np.array(
+            by_head % np.array(self.sizes, np.uint64) + np.array(self.offsets, np.uint64), np.int64
+        )
 
 
 def look_up(step: Step, table: NgramTable) -> Rows:

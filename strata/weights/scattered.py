@@ -59,7 +59,7 @@ class Scatterer:
             raise OSError(-worst, os.strerror(-worst))
         if (events["result"] < skips[events["index"]] + nbytes).any():
             raise EOFError
-        return np.lib.stride_tricks.sliding_window_view(self._pages, nbytes)[starts + skips]
+        return np.asarray(np.lib.stride_tricks.sliding_window_view(self._pages, nbytes)[starts + skips])
 
     def _run(self, requests: npt.NDArray[np.void]) -> npt.NDArray[np.void]:
         """Whatever was submitted has ended when this returns or raises."""

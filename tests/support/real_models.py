@@ -34,13 +34,17 @@ def real_checkpoint(name):
     return fetch_checkpoint(f"hf:{REPOSITORIES[name]}")
 
 
+def models_folder():
+    folder = Path(os.environ.get("STRATA_VERIFY_MODELS") or cache_dir() / "verify")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 def real_model(name, quant):
     """F16 and Q8_0 come from our converter; any other type from llama-quantize, given our F16."""
-    folder = Path(os.environ.get("STRATA_VERIFY_MODELS") or cache_dir() / "verify")
-    path = folder / f"{name}-{quant}.gguf"
+    path = models_folder() / f"{name}-{quant}.gguf"
     if path.exists():
         return path
-    folder.mkdir(parents=True, exist_ok=True)
     if quant in ("F16", "Q8_0"):
         convert(real_checkpoint(name), path, quant, name=REPOSITORIES[name])
     else:

@@ -1,0 +1,116 @@
+import errno
+import itertools
+import os
+import random
+
+import anyio
+import numpy as np
+import pytest
+
+from strata import ModelError
+from strata.ops.ngrams import MAX_NGRAM, NgramTable
+from strata.ops.weights import Slab
+from strata.weights import scattered
+from strata.weights.direct import DirectReader
+from strata.weights.types import BY_NAME
+from strata.worker.messages import LOOK_BACK, Span
+from strata.worker.ngrams import NgramFeed
+
+ROW_BYTES, START, END_OF_TEXT = 90, (5 << 30) + 192, 248044
+MULTIPLIERS = [23703573157769, 20109073645365, 8052911324071]
+
+
+def table_of(sizes, path=None):
+    rows = Slab(path, START, BY_NAME["IQ4_NL"], 160, sum(sizes))
+    return NgramTable(rows, MULTIPLIERS, [0, *itertools.accumulate(sizes[:-1])], sizes, END_OF_TEXT)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A table beyond 4 GiB, in a file that ends with its last row."""
+    table = table_of([1009, 1013, 1019, 1021], tmp_path / "table")
+    data = np.random.default_rng(0).integers(0, 256, (table.rows.rows, ROW_BYTES), np.uint8)
+    with table.rows.path.open("wb") as file:
+        file.seek(START)
+        file.write(data.tobytes())
+    return table, data
+
+
+async def fill(feed, spans):
+    count, target = memoryview(bytearray(4)), memoryview(bytearray(4 * ROW_BYTES * 2000))
+    async with feed.filling(spans, count, target, lambda: None) as filled:
+        at_once = filled.is_set()
+        with anyio.fail_after(20):
+            await filled.wait()
+        rows = np.array(target).reshape(-1, ROW_BYTES)[: count.cast("I")[0]]
+    return rows, at_once
+
+
+def test_the_published_hash():
+    extras = [3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171]
+    rows = table_of([20_000_000 + extra for extra in extras]).rows_for([], [248045, 846, 198])
+    assert rows[:, [0, 15]].tolist() == [[13981229, 312970430], [4908448, 308659387], [4582007, 317942745]]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_rows_depend_on_no_cut_and_on_nothing_before_an_end_of_text(seed):
+    rng, table = random.Random(seed), table_of([10**7 + 19, 10**7 + 79])
+    tokens = [END_OF_TEXT if rng.random() < 0.2 else rng.randrange(248_320) for _ in range(40)]
+    whole = table.rows_for([], tokens)
+    assert LOOK_BACK >= MAX_NGRAM - 1
+    for cut in range(1, 40):
+        assert np.array_equal(table.rows_for(tokens[:cut][-LOOK_BACK:], tokens[cut:]), whole[cut:])
+        fresh = np.array_equal(table.rows_for([], tokens[cut:]), whole[cut:])
+        assert fresh == (tokens[cut - 1] == END_OF_TEXT)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 5000, 1 << 20])
+async def test_any_cache_gives_the_stored_rows(stored, cache_bytes):
+    table, data = stored
+    rng = random.Random(cache_bytes)
+    with DirectReader() as reader:
+        feed = NgramFeed(table, reader, cache_bytes)
+        for length in (1, 900, 3, 70, 1):
+            texts = [rng.choices(range(30), k=length + 9) for _ in range(2)]
+            spans = [Span(0, 2, text[2:-7], 0, [], text[:2], text[-7:]) for text in texts]
+            numbers = np.concatenate([table.rows_for([], text)[2:-7] for text in texts])
+            assert np.array_equal((await fill(feed, spans))[0], data[numbers.ravel()])
+
+
+async def test_the_next_chunk_is_read_ahead(stored):
+    table, data = stored
+    text = list(range(200))
+    with DirectReader() as reader:
+        feed = NgramFeed(table, reader)
+        _, first_at_once = await fill(feed, [Span(0, 0, text[:100], 0, [], [], text[100:])])
+        os.truncate(table.rows.path, 0)
+        rows, at_once = await fill(feed, [Span(0, 100, text[100:], 0, [], text[93:100])])
+    assert (first_at_once, at_once) == (False, True)
+    assert np.array_equal(rows, data[table.rows_for([], text)[100:].ravel()])
+
+
+async def test_the_last_row_is_read_and_a_cut_file_is_named(stored):
+    table, data = stored
+    path, last = table.rows.path, np.array([START + data.nbytes - ROW_BYTES])
+    with DirectReader() as reader:
+        assert np.array_equal(await reader.gather(path, last, ROW_BYTES), data[-1:])
+        os.truncate(path, START + data.nbytes - 1)
+        with pytest.raises(ModelError, match=f"{path} ends before byte {START + data.nbytes:,}"):
+            await reader.gather(path, last, ROW_BYTES)
+
+
+async def test_a_read_error_is_named(stored, monkeypatch):
+    table, _ = stored
+    run = scattered.Scatterer._run
+
+    def failing(self, requests):
+        events = run(self, requests)
+        events["result"][-1] = -errno.EIO
+        return events
+
+    monkeypatch.setattr(scattered.Scatterer, "_run", failing)
+    with (
+        DirectReader() as reader,
+        pytest.raises(ModelError, match=r"cannot read .*table: Input/output error"),
+    ):
+        await reader.gather(table.rows.path, START + np.arange(5), ROW_BYTES)
