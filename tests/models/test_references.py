@@ -14,11 +14,17 @@ REFERENCES = Path(__file__).parents[3] / "shared/references"
 pytestmark = pytest.mark.skipif(not REFERENCES.exists(), reason="the reference models are not here")
 
 
-@pytest.mark.parametrize("options", [{}, {"prefill": 7, "expert_cache": 5}], ids=["whole", "streamed"])
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen3moe"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prefill": 64}, {"prefill": 7, "expert_cache": 12}],
+    ids=["whole", "in 64s", "in 7s, streamed"],
+)
+@pytest.mark.parametrize("device", [*DEVICES, "sim:a770"] if "sim:b70" in DEVICES else DEVICES)
+@pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen4exp", "qwen4exp-shards"])
 async def test_greedy_ids_and_logits(name, device, options):
-    async with strata.Engine.open(REFERENCES / name / "model.gguf", device=device, **options) as engine:
+    async with strata.Engine.open(
+        min((REFERENCES / name).glob("*.gguf")), device=device, **options
+    ) as engine:
         for case in json.loads((REFERENCES / name / "cases.json").read_text()):
             tokens, _ = await greedy(engine, case["prompt"], len(case["greedy"]), top_logprobs=20)
             assert [token.id for token in tokens] == case["greedy"], case["name"]

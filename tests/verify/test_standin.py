@@ -70,7 +70,5 @@ async def test_logits_agree_with_llama_cpp(peer_logprobs, mix):
 
     for name, rows in (("prompt", np.s_[:PROMPT]), ("decode", np.s_[PROMPT:])):
         gap, noise = (np.sqrt(np.mean((other - single)[rows] ** 2)) for other in (ours, batched))
-        print(
-            f"\n{mix} {name}: rms {gap:.3f} from llama.cpp, which is {noise:.3f} from itself; deviation {deviation:.2f}"
-        )
+        print(f"\n{mix} {name}: rms {gap:.3f} from llama.cpp, {noise:.3f} within it, of {deviation:.2f}")
         assert gap < 2 * noise
