@@ -34,7 +34,7 @@ class Indexer:
 
 def read_indexer(source: Source, layer: int, width: int, head_size: int) -> Indexer | None:
     """None if the layer attends to every position."""
-    ratios = source.integers(_RATIOS, [])
+    ratios = source.integers(_RATIOS, optional=True)
     if ratios and len(ratios) <= layer:
         raise source.refuse(f"{_RATIOS} has no entry for layer {layer}")
     ratio = ratios[layer] if ratios else 0

@@ -70,9 +70,6 @@ class Source:
     def text(self, key: str, default: str) -> str:
         return self.file.text(self._key(key), default)
 
-    def integers(self, key: str, default: list[int] | None = None) -> list[int]:
-        return self.file.integers(self._key(key), default)
-
     def has_key(self, key: str) -> bool:
         return self._key(key) in self.file.metadata
 
