@@ -112,6 +112,9 @@ def transfers(commands: Iterable[Command]) -> Iterator[Launch | Copy]:
 
 
 def storages(commands: Iterable[Command]) -> list[Storage]:
-    """What the commands touch, in order of first use."""
-    regions = (region for command in transfers(commands) for region in (*command.writes, *command.reads))
+    """What the commands touch, in order of first use. The host reads an expert pass's ids."""
+    regions: list[Region | None] = []
+    for command in commands:
+        regions += [command.ids] if isinstance(command, ExpertPass) else []
+        regions += [region for part in transfers([command]) for region in (*part.writes, *part.reads)]
     return list(dict.fromkeys(region.storage for region in regions if region))

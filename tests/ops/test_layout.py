@@ -4,7 +4,7 @@ import random
 import pytest
 
 from strata.ops.layout import Layout
-from strata.ops.program import Copy, Kind, Storage
+from strata.ops.program import Copy, ExpertPass, Kind, Storage
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -44,3 +44,10 @@ def test_storages_that_live_at_once_never_overlap(seed):
 def test_a_chain_needs_two_buffers_however_long():
     links = [Storage("link", 1024, Kind.SCRATCH).at() for _ in range(100)]
     assert Layout([[Copy(b, a) for a, b in itertools.pairwise(links)]], [], 4096).nbytes(Kind.SCRATCH) == 2048
+
+
+def test_chosen_ids_last_until_their_expert_pass():
+    ids, other = (Storage("scratch", 256, Kind.SCRATCH).at() for _ in range(2))
+    kept = Storage("kept", 256, Kind.STATE).at()
+    layout = Layout([[Copy(ids, kept), Copy(other, kept), ExpertPass(0, ids, 1, kept, ())]], [], 4096)
+    assert layout.places[ids.storage] != layout.places[other.storage]
