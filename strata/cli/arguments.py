@@ -10,7 +10,7 @@ from strata import OptionError
 
 DEFAULT_MODEL = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_MODEL_HELP = "a GGUF file or hf:OWNER/REPO[:QUANT]"
+_MODEL_HELP = "a GGUF file, hf:OWNER/REPO[:QUANT], flash-next[:SIZE] or flash-next-coder"
 _ENGINE_OPTIONS = (
     "ple_gguf",
     "device",

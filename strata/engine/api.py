@@ -47,7 +47,7 @@ class Engine:
         window_timeout: float = 60.0,
         on_progress: Callable[[LoadProgress], object] | None = None,
     ) -> AsyncIterator["Engine"]:
-        """Load `model`, a GGUF path or `hf:owner/repo[:quant]`, for the length of an `async with`.
+        """Load `model`, a GGUF path, `hf:owner/repo[:quant]` or `flash-next[:size]`, for an `async with`.
 
         Raises OptionError, ModelError or DeviceError. `on_progress` is called on the caller's loop.
         """

@@ -1,4 +1,4 @@
-"""Turns what the user calls a model, a path or `hf:owner/repo[:quant]`, into a local file."""
+"""Turns what the user calls a model, a path, `hf:owner/repo[:quant]` or a short name, into a local file."""
 
 import contextlib
 import fcntl
@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from strata._errors import ModelError
 from strata._paths import cache_dir
-from strata.weights import hub_choice
+from strata.weights import hub_choice, published
 from strata.weights.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
 from strata.weights.convert import (
     DEFAULT_QUANT,
@@ -43,6 +43,8 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
     `progress(stage, done, total)` counts bytes for "download" and "convert"; `total` is 0 while it
     is unknown. It is called often, even when nothing moves, and may raise to abort.
     """
+    if isinstance(model, str) and not os.path.isfile(model):  # noqa: PTH113 (Path's own can raise)
+        model = published.hub_name(model) or model
     if not _is_hub_name(model):
         return local_path(model)
     repo, quant = _parse(str(model))

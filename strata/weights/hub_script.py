@@ -1,28 +1,37 @@
 """The only user of huggingface_hub. `hub_client` runs this file as a script, and explains why.
 
 The one argument is a request in JSON. Each line of output is a JSON object holding `done` (bytes so
-far), `result` or `error`. The script stops, and removes its unfinished file, when its input closes.
+far), `result` or `error`. The script stops when its input closes. An unfinished GGUF is kept, and resumed.
 """
 
+import fcntl
+import hashlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import constants, errors, utils
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 _API_TIMEOUT = 30.0
+_RANGE_BYTES = 1 << 30  # the hub does not send more than 50 GB in one answer
+_ATTEMPTS = 6
+_FIRST_PAUSE = 0.25  # seconds, doubled at each failure
+_PARTIAL = ".partial"
 
 
-class _NoRoomError(Exception):
-    pass
+class _RefusalError(Exception):
+    """Its message reads on from the repository's name."""
 
 
 def _send(**message: Any) -> None:
@@ -40,9 +49,19 @@ def _list(repo: str) -> dict[str, Any]:
 
 def _download(repo: str, revision: str, sizes: dict[str, int]) -> str:
     """Returns the folder that holds the files."""
-    _check_room(repo, revision, sizes)
+    absent = [
+        name
+        for name in sizes
+        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=revision), str)
+    ]
+    urls = {name: huggingface_hub.hf_hub_url(repo, name, revision=revision) for name in absent}
+    blobs = {name: _blob(repo, urls[name]) for name in absent if name.endswith(".gguf")}
+    _check_room(sum(sizes[name] - _stored(blobs.get(name)) for name in absent))
     finished = 0
     for name, size in sizes.items():
+        if (blob := blobs.get(name)) and not blob.exists():
+            _fetch(urls[name], blob, size, finished)
+        # For a blob that is there, this only links it under its name.
         bar = _bar_class(finished, size)
         path = huggingface_hub.hf_hub_download(repo, name, revision=revision, tqdm_class=bar)
         finished += size
@@ -50,17 +69,93 @@ def _download(repo: str, revision: str, sizes: dict[str, int]) -> str:
     return path.removesuffix(name)
 
 
-def _check_room(repo: str, revision: str, sizes: dict[str, int]) -> None:
-    needed = sum(
-        size
-        for name, size in sizes.items()
-        if not isinstance(huggingface_hub.try_to_load_from_cache(repo, name, revision=revision), str)
-    )
+def _blob(repo: str, url: str) -> Path | None:
+    """Where the cache keeps a file's bytes, if its tag is a plain name."""
+    tag = huggingface_hub.get_hf_file_metadata(url, timeout=_API_TIMEOUT).etag
+    if not tag or not re.fullmatch(r"[\w-]{1,128}", tag):
+        return None
+    return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "blobs", tag)
+
+
+def _stored(blob: Path | None) -> int:
+    if blob is None:
+        return 0
+    return next((path.stat().st_size for path in (blob, blob.with_suffix(_PARTIAL)) if path.exists()), 0)
+
+
+def _check_room(needed: int) -> None:
     cache = Path(constants.HF_HUB_CACHE)
     cache.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(cache).free
     if needed > free:
-        raise _NoRoomError(f"needs {needed / 1e6:,.0f} MB, but {cache} has {free / 1e6:,.0f} MB free")
+        raise _RefusalError(
+            f"needs {needed / 1e6:,.0f} MB, but {cache} has {free / 1e6:,.0f} MB free; make room, or set HF_HOME"
+        )
+
+
+def _fetch(url: str, blob: Path, size: int, finished: int) -> None:
+    """Goes on from what an earlier run left, which huggingface_hub would have thrown away."""
+    partial = blob.with_suffix(_PARTIAL)
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    digest, done = hashlib.sha256(), 0
+    with partial.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _RefusalError("is being downloaded by another process; start again when it ends") from None
+        file.seek(0)
+        for chunk in _contents(file, url, size):
+            digest.update(chunk)
+            if done >> 20 != (done + len(chunk)) >> 20 or done == 0:
+                _send(done=finished + done + len(chunk))
+            done += len(chunk)
+        # The hub tags a large file with its SHA-256.
+        if done != size or (re.fullmatch("[0-9a-f]{64}", blob.name) and digest.hexdigest() != blob.name):
+            partial.unlink()
+            raise _RefusalError("arrived damaged; start again")
+        os.fsync(file.fileno())
+        partial.replace(blob)
+
+
+def _contents(file: BinaryIO, url: str, size: int) -> Iterator[bytes]:
+    """The bytes that `file` has, then the rest as they are appended to it."""
+    yield from iter(lambda: file.read(1 << 20), b"")
+    failures = 0  # since the last byte
+    while file.tell() < size:
+        try:
+            for chunk in _range(url, file.tell(), size):
+                file.write(chunk)
+                file.flush()
+                failures = 0
+                yield chunk
+        except Exception as error:
+            failures += 1
+            if failures == _ATTEMPTS or not _may_pass(error):
+                raise
+            time.sleep(_FIRST_PAUSE * 2**failures)
+
+
+def _range(url: str, start: int, size: int) -> Iterator[bytes]:
+    """At least one byte from `start` on."""
+    span = f"bytes={start}-{min(start + _RANGE_BYTES, size) - 1}"
+    headers = utils.build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
+    with utils.get_session().stream(
+        "GET", url, headers=headers, follow_redirects=True, timeout=_API_TIMEOUT
+    ) as response:
+        utils.hf_raise_for_status(response)
+        position = start if response.status_code == 206 else 0  # a mirror may send the whole file
+        for chunk in response.iter_bytes():
+            if wanted := chunk[max(start - position, 0) :]:
+                yield wanted
+            position += len(chunk)
+    if position <= start:
+        raise EOFError("the file ends early")
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, errors.HfHubHTTPError):
+        return bool(error.response.status_code in (408, 429) or error.response.status_code >= 500)
+    return not isinstance(error, OSError)  # ours, such as a full disk; the network's have other types
 
 
 def _bar_class(finished: int, size: int) -> Any:
@@ -88,8 +183,8 @@ def _explain(error: Exception, repo: str) -> str:
         status = error.response.status_code
         remedy = "try again later" if status == 429 or status >= 500 else "check the name and HF_TOKEN"
         return f"{constants.ENDPOINT} answered HTTP {status} for {name}; {remedy}"
-    if isinstance(error, _NoRoomError):
-        return f"{name} {error}; make room, or set HF_HOME"
+    if isinstance(error, _RefusalError):
+        return f"{name} {error}"
     if isinstance(error, OSError) and error.strerror:
         return f"cannot store {name} in {constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME"
     detail = str(error).partition("\n")[0] or type(error).__name__

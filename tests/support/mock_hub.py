@@ -19,6 +19,10 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}  # name -> file name -> bytes
         self.refusal = None  # a status and an X-Error-Code, to answer everything with
         self.stall = False  # send half of each file, then nothing
+        self.drops = 0  # hang up half-way through this many downloads
+        self.ranges = True  # or else ignore the Range header
+        self.claimed_size = None  # of every file, in listings
+        self.sent = 0  # bytes of files
         self.requests = []
         self.downloads = []
         self.stalled = threading.Event()
@@ -55,7 +59,8 @@ class _Handler(BaseHTTPRequestHandler):
         if route == "resolve":
             self._file(name, files[name])
         elif route == "tree":
-            self._json([{"type": "file", "path": key, "size": len(files[key]), "oid": "0"} for key in files])
+            sizes = {key: hub.claimed_size or len(data) for key, data in files.items()}
+            self._json([{"type": "file", "path": key, "size": sizes[key], "oid": "0"} for key in files])
         else:
             self._json({"id": repo, "sha": _REVISION})
 
@@ -65,16 +70,25 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _file(self, name, data):
-        self._head(200, len(data), {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": _REVISION})
+        hub = self.server
+        status, headers = 200, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": _REVISION}
+        if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
+            first, last = int(span[1]), int(span[2] or len(data) - 1)
+            status, headers["Content-Range"] = 206, f"bytes {first}-{last}/{len(data)}"
+            data = data[first : last + 1]
+        self._head(status, len(data), headers)
         if self.command == "HEAD":
             return
-        self.server.downloads.append(name)
-        if self.server.stall:
-            self.wfile.write(data[: len(data) // 2])
-            self.server.stalled.set()
-            self.server.closing.wait(60)
-        else:
-            self.wfile.write(data)
+        hub.downloads.append(name)
+        stall = hub.stall
+        if stall or hub.drops:
+            data = data[: len(data) // 2]
+            hub.drops -= not stall
+        hub.sent += len(data)
+        self.wfile.write(data)
+        if stall:
+            hub.stalled.set()
+            hub.closing.wait(60)
 
     def _json(self, value):
         body = json.dumps(value).encode()

@@ -1,7 +1,6 @@
 """Model names, resolved against a mock hub."""
 
 import fcntl
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +11,6 @@ from strata import ModelError
 from strata.weights import hub_choice, hub_client
 from strata.weights.hub import fetch_checkpoint, resolve
 from strata.weights.model_file import open_model
-from tests.support import mock_hub
 from tests.support.checkpoints import write_checkpoint
 
 
@@ -20,17 +18,7 @@ class AbortError(Exception):
     pass
 
 
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    with mock_hub.serving() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
-        yield hub
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 def test_a_path_stands_for_itself(hub):

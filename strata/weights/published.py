@@ -1,0 +1,36 @@
+"""Short names for the published files of Qwen3.8-Flash-Next. No I/O."""
+
+from strata._errors import ModelError
+
+_STEM = "Qwen3.8-Flash-Next-GSQ-RCO"
+_SIZES = ("Q2_0", "IQ2_XS", "IQ3_XXS", "IQ3_S")
+_FIRST = "00001-of-00002.gguf"
+
+# The hub name of each size. The first is the default.
+_MODELS = {
+    "flash-next": {
+        **{size: f"hf:ISTA-DASLab/{_STEM}-GGUF:{size}/{_STEM}-{size}-{_FIRST}" for size in _SIZES},
+        # These have as many shards as their last upload needed, so they are found by quantisation.
+        **{
+            size: f"hf:unsloth/Qwen3.8-Flash-Next-GGUF:{size}"
+            for size in ("UD-IQ1_S", "UD-IQ4_XS", "UD-Q4_K_XL")
+        },
+    },
+    "flash-next-coder": {"IQ1_M": f"hf:ISTA-DASLab/{_STEM}-Coder-GGUF:IQ1_M/{_STEM}-IQ1_M-{_FIRST}"},
+    "flash-next-swift": {
+        size: f"hf:ukisai/Swift-1.5-{_STEM}-GGUF:Swift-{_STEM}-{size}-{_FIRST}" for size in _SIZES
+    },
+}
+
+
+def hub_name(model: str) -> str | None:
+    """What `NAME[:SIZE]` stands for, in any case of letters. None if NAME is not one of ours."""
+    name, colon, size = model.partition(":")
+    sizes = _MODELS.get(name.lower())
+    if sizes is None:
+        return None
+    if not colon:
+        return next(iter(sizes.values()))
+    if size.upper() not in sizes:
+        raise ModelError(f"{name} has no size {size!r}; choose with {name}:SIZE from {', '.join(sizes)}")
+    return sizes[size.upper()]
