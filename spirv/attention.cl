@@ -58,6 +58,23 @@ INLINE uint head_index(uint number, uint kv_head, uint kv_heads, uint split, uin
 #include "attention_gpu.h"
 #endif
 
+// Undoes the Hadamard transform of a span of values.
+INLINE Share unmixed(Share y) {
+    float *x = (float *)y.part;
+    UNROLL for (uint step = 1; step < SPAN / SPAN_LANES; step *= 2)
+        UNROLL for (uint i = 0; i < SPAN / SPAN_LANES; i++) if (!(i & step)) {
+            float a = x[i], b = x[i + step];
+            x[i] = a + b;
+            x[i + step] = a - b;
+        }
+#ifndef CPU
+    UNROLL for (uint mask = 1; mask < SPAN_LANES; mask *= 2)
+        UNROLL for (uint i = 0; i < VEC; i++) x[i] = exchange(x[i], mask) + (MEMBER & mask ? -x[i] : x[i]);
+#endif
+    EACH_PART(p) y.part[p] *= M_SQRT1_2_F / 4;
+    return y;
+}
+
 // With `gates`, [row][head][2 * SIZE], each value is multiplied by its gate's sigmoid.
 // Grid: (rows, teams per row).
 TEAM_KERNEL void merge(global float *floats, global uint *rounded, global const float *sums,
@@ -81,6 +98,7 @@ TEAM_KERNEL void merge(global float *floats, global uint *rounded, global const 
                 y.part[p] = fma((Vec)share, CONST_VECS(sums)[vec_of(s * spans + span, p)], y.part[p]);
         }
         EACH_PART(p) y.part[p] *= 1 / total;
+        if (value_mix(VALUE_BITS) == SPAN) y = unmixed(y);
         if (gates) {
             global const float *gate = gates + (ulong)GRID(0) * gate_stride + span / (SIZE / SPAN) * SIZE;
             EACH_PART(p) y.part[p] /= 1 + exp(-CONST_VECS(gate)[vec_of(span, p)]);

@@ -1,8 +1,11 @@
 // Rotary position embedding, and the way into the KV cache.
 #define GPU_TEAM 64
-#include "cache.h"
+#include "cache_store.h"
 #include "rope.h"
-#include "team.h"
+
+#define MAX_SIZE 256
+#define KEY_BITS CONSTANT(0, 16)
+#define VALUE_BITS CONSTANT(1, 16)
 
 // Fills angles[row][cosine, sine][turned]. The sine has the sign that its value's partner needs.
 // Grid: (rows).
@@ -32,13 +35,14 @@ INLINE Vec normed(global const Vec *head, global const float *weights, float sca
 
 // Norms (where there are weights) and turns each head of q and k. Queries go to `queries`, times
 // `query_gain`; keys and values go to the cache. Grid: (rows, any number of teams sharing the heads).
-TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushort *values,
+TEAM_KERNEL void rotate(global float *queries, global uchar *keys, global uchar *values,
                         global const float *q, global const float *k, global const float *v,
                         global const float *q_weights, global const float *k_weights,
                         global const float *angles, global const Row *rows, global const uint *live,
                         uint stride, uint q_step, uint heads, uint kv_heads, uint size, uint turned,
                         uint adjacent, float epsilon, float query_gain) {
     TEAM_SPACE(space);
+    local Vec result[MAX_SIZE / VEC];
     if (GRID(0) >= *live) return;
     global const Vec *cosines = CONST_VECS(angles + GRID(0) * 2 * turned), *sines = cosines + turned / VEC;
     uint pairs = turned / 2 / VEC;
@@ -61,13 +65,18 @@ TEAM_KERNEL void rotate(global float *queries, global ushort *keys, global ushor
                 Vec partner = adjacent ? swap_neighbours(y) : normed(x, weights, scale, opposite);
                 y = fma(y, cosines[i], partner * sines[i]);
             }
-            if (query) {
-                AS_VECS(queries + ((ulong)GRID(0) * heads + head) * size)[i] = y * query_gain;
-            } else {
-                ulong index = (ulong)entry_of(rows[GRID(0)].cell, head, kv_heads) * size;
-                ((global HalfVec *)(keys + index))[i] = to_half(y);
-                ((global HalfVec *)(values + index))[i] = to_half(CONST_VECS(v + start)[i]);
-            }
+            result[i] = y;
         }
+        if (key_mix(KEY_BITS, size) > 1) mix(result, size, key_mix(KEY_BITS, size));
+        if (query) {
+            global Vec *own = AS_VECS(queries + ((ulong)GRID(0) * heads + head) * size);
+            for (uint i = MEMBER; i < size / VEC; i += TEAM) own[i] = result[i] * query_gain;
+            continue;
+        }
+        uint entry = entry_of(rows[GRID(0)].cell, head, kv_heads);
+        store_entry(keys, KEY_BITS, size, entry, result);
+        for (uint i = MEMBER; i < size / VEC; i += TEAM) result[i] = CONST_VECS(v + start)[i];
+        if (value_mix(VALUE_BITS) > 1) mix(result, size, value_mix(VALUE_BITS));
+        store_entry(values, VALUE_BITS, size, entry, result);
     }
 }

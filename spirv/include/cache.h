@@ -2,11 +2,18 @@
 //
 // Below 16 bits the entries' codes are followed by their fp16 scales. An 8-bit value is scale * code.
 // A 4-bit value is scale * (code - 8), and 16 bytes hold 32 of them, the first 16 in the low nibbles.
+//
+// Rounding suffers from outliers, so a Hadamard transform spreads them first. Queries get the same
+// one as keys, which leaves their products alone; that of values is undone after they are summed.
 #pragma once
 #include "window.h"
 
 typedef char CharVec __attribute__((ext_vector_type(VEC)));
 typedef uchar UcharVec __attribute__((ext_vector_type(VEC)));
+
+// The lengths that are transformed together; 1 leaves a head as it is.
+INLINE uint key_mix(uint bits, uint size) { return bits == 4 ? size & -size : 1; }
+INLINE uint value_mix(uint bits) { return bits == 4 ? 32 : 1; }
 
 // Values that share a scale.
 INLINE uint scale_run(uint bits, uint size) { return bits == 8 && size % 64 == 0 ? 64 : 32; }

@@ -16,6 +16,9 @@ _ENGINE_OPTIONS = (
     "device",
     "threads",
     "max_context",
+    "kv",
+    "rope_scaling",
+    "rope_scale",
     "prefill",
     "expert_cache",
     "window_timeout",
@@ -116,6 +119,9 @@ def _add_engine_flags(parser: _Parser, default_context: str) -> None:
     add("--device", help="auto, cpu, gpu[:N], cuda, sim:a770 or sim:b70 (default: auto)")
     add("--threads", type=_integer(1), metavar="N", help="CPU threads (default: one per physical core)")
     add("--max-context", type=_integer(1), metavar="N", help=f"in tokens (default: {default_context})")
+    add("--kv", choices=["fp16", "int8", "q4_0", "q4", "k8v4"], help="the KV cache's type (default: fp16)")
+    add("--rope-scaling", choices=["none", "linear", "yarn"], help="stretch positions (default: the model's)")
+    add("--rope-scale", type=_factor, metavar="F", help="by this factor (default: the model's)")
     add("--prefill", type=_count_or_auto, metavar="N|auto", help="tokens per prompt chunk (default: auto)")
     add("--expert-cache", type=_count_or_auto, metavar="N|auto", help="experts on the device (default: auto)")
     add(
@@ -147,6 +153,15 @@ def _count_or_auto(text: str) -> int | str:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected auto or a whole number of at least 1, not {text!r}")
     return int(text)
+
+
+def _factor(text: str) -> float:
+    try:
+        if 1 <= float(text) <= 1024:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number from 1 to 1024, not {text!r}")
 
 
 def _seconds(text: str) -> float:

@@ -63,6 +63,7 @@ async def _check_prompt(args: argparse.Namespace, prompt: TokensFile) -> None:
             args.model,
             args.ple_gguf,
             args.device or "auto",
+            (args.rope_scaling, args.rope_scale),
             lambda step: report(step.stage, step.done, step.total),
         )
     prompt.check_range(source.vocab_size)

@@ -42,6 +42,9 @@ class Engine:
         device: str = "auto",
         threads: int | None = None,
         max_context: int | None = None,
+        kv: Literal["fp16", "int8", "q4_0", "q4", "k8v4"] = "fp16",
+        rope_scaling: Literal["none", "linear", "yarn"] | None = None,
+        rope_scale: float | None = None,
         prefill: int | Literal["auto"] = "auto",
         expert_cache: int | Literal["auto"] = "auto",
         window_timeout: float = 60.0,
@@ -55,6 +58,9 @@ class Engine:
             device=device,
             threads=threads,
             max_context=max_context,
+            kv=kv,
+            rope_scaling=rope_scaling,
+            rope_scale=rope_scale,
             prefill=prefill,
             expert_cache=expert_cache,
             window_timeout=window_timeout,
@@ -68,7 +74,8 @@ class Engine:
         ):
             raise Checks(OptionError).refusal("on_progress", "a plain function", on_progress)
 
-        source = await find_source(model, ple_gguf, options.device, on_progress)
+        rope = options.rope_scaling, options.rope_scale
+        source = await find_source(model, ple_gguf, options.device, rope, on_progress)
         load = options.load_message(source.file.path, source.trained_context, source.ple_path)
         async with aclosing(await Worker.spawn(load)) as worker:
             text = await build_text(source)  # while the worker loads

@@ -1,6 +1,7 @@
 """Checks of the values that a caller passes in."""
 
 import reprlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -30,6 +31,11 @@ class Checks:
         if isinstance(value, Real) and not isinstance(value, bool) and value <= high and not value < low:
             return float(value)
         raise self.refusal(name, f"a number from {low:g} to {high:g}", value)
+
+    def choice(self, name: str, value: object, choices: Sequence[str]) -> str:
+        if isinstance(value, str) and value in choices:
+            return str(value)
+        raise self.refusal(name, f"{', '.join(choices[:-1])} or {choices[-1]}", value)
 
     def flag(self, name: str, value: object) -> bool:
         if isinstance(value, bool):

@@ -50,6 +50,7 @@ async def find_source(
     model: str | os.PathLike[str],
     ple_gguf: str | os.PathLike[str] | None,
     device: str,
+    rope: tuple[str | None, float | None],  # the scaling and the scale
     on_progress: Callable[[LoadProgress], object] | None,
 ) -> Source:
     """Download and convert `model` if need be, and check its header."""
@@ -62,7 +63,7 @@ async def find_source(
             raise _AbandonedError
         loop.call_soon_threadsafe(updates.put_nowait, LoadProgress(stage=stage, done=done, total=total))
 
-    work = asyncio.create_task(in_thread(lambda: _find_source(model, ple_gguf, device, progress)))
+    work = asyncio.create_task(in_thread(lambda: _find_source(model, ple_gguf, device, rope, progress)))
     work.add_done_callback(lambda _: updates.put_nowait(None))
     try:
         while (update := await updates.get()) is not None:
@@ -91,11 +92,14 @@ def _find_source(
     model: str | os.PathLike[str],
     ple_gguf: str | os.PathLike[str] | None,
     device: str,
+    rope: tuple[str | None, float | None],
     progress: Callable[[str, int, int], None],
 ) -> Source:
     from strata.bridge.select import parse_device
     from strata.chat.tokenizer import check_tokenizer
     from strata.models.registry import describe
+    from strata.models.scaling import read_scaling
+    from strata.models.settings import Settings
     from strata.weights.hub import local_path, resolve
     from strata.weights.model_file import open_model
 
@@ -103,14 +107,14 @@ def _find_source(
     ple_path = None if ple_gguf is None else _for_workers(local_path(ple_gguf))
     path = _for_workers(resolve(model, progress=progress))
     file = open_model(path, ple_path)
-    architecture = describe(file)
+    architecture = describe(file, Settings(rope_scaling=rope[0], rope_scale=rope[1]))
     check_tokenizer(file)
     return Source(
         file=file,
         ple_path=ple_path,
         name=file.text("general.name", "") or path.stem,
         vocab_size=architecture.vocab_size,
-        trained_context=architecture.context_length,
+        trained_context=read_scaling(architecture.source).context,
     )
 
 

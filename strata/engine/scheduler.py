@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from strata._errors import BusyError
+from strata.engine.chunks import chunk_length
 from strata.worker.messages import LOOK_BACK, PAGE_TOKENS, Choice, Pick, Sampler, Span, Window
 
 MAX_WAITING = 128
@@ -46,14 +47,15 @@ class Step:
 class Scheduler:
     """Runs jobs one at a time, in order of arrival. Each `plan` is followed by `record` or `abandon`."""
 
-    def __init__(self, *, prefill: int, pages: int) -> None:
+    def __init__(self, *, prefill: int, pages: int, chunk_pairs: int | None = None) -> None:
         self._waiting: deque[Job] = deque()
         self._running: Job | None = None
-        self.attach(prefill=prefill, pages=pages)
+        self.attach(prefill=prefill, pages=pages, chunk_pairs=chunk_pairs)
 
-    def attach(self, *, prefill: int, pages: int) -> None:
+    def attach(self, *, prefill: int, pages: int, chunk_pairs: int | None = None) -> None:
         """Take the limits of a fresh worker, on which nothing runs yet."""
         self._prefill = prefill
+        self._chunk_pairs = chunk_pairs
         self._capacity = pages
         self._free = list(reversed(range(pages)))
 
@@ -78,7 +80,7 @@ class Scheduler:
             self._running = self._waiting.popleft()
         job = self._running
         if job.read < len(job.prompt):
-            chunk = job.prompt[job.read : job.read + self._prefill]
+            chunk = job.prompt[job.read : job.read + chunk_length(job.read, self._prefill, self._chunk_pairs)]
             return Window(prompt=True, spans=[self._span(job, chunk)], picks=_prompt_picks(job, len(chunk)))
         pick = Pick(row=0, sampler=job.sampler, mask=job.mask)
         return Window(prompt=False, spans=[self._span(job, job.output[-1:])], picks=[pick])

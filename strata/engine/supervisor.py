@@ -29,7 +29,7 @@ class Supervisor:
         self.status = Status(state="ready")
         self.ready = ready  # of the latest worker
         self._worker = worker
-        self._scheduler = Scheduler(prefill=ready.prefill, pages=ready.pages)
+        self._scheduler = Scheduler(prefill=ready.prefill, pages=ready.pages, chunk_pairs=ready.chunk_pairs)
         self._replies: dict[Job, Reply] = {}
         self._attempts = 0
         self._idle = anyio.CancelScope()  # cancelled to say that there is work
@@ -132,7 +132,9 @@ class Supervisor:
                 logger.error("restart %d of %d failed: %s", self._attempts, len(_RESTART_DELAYS), error)
                 fault = error
             else:
-                self._scheduler.attach(prefill=self.ready.prefill, pages=self.ready.pages)
+                self._scheduler.attach(
+                    prefill=self.ready.prefill, pages=self.ready.pages, chunk_pairs=self.ready.chunk_pairs
+                )
                 self.status = Status(state="ready")
                 logger.info("a fresh worker is ready")
                 return

@@ -70,8 +70,10 @@ class Attention:
         self._biases = [source.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()]
         self._output = source.matrix(f"{name}output.weight", inner, width)
         self._output_bias = source.optional_vector(f"{name}output.bias", width)
-        self._cache = Cache(layer, heads, source.settings.pages)
+        self._cache = Cache(layer, heads, source.settings.pages, source.settings.kv)
         source.kv += [self._cache.keys, self._cache.values]
+        if not self._indexer:
+            source.pair_work += 2 * inner
         self._norms = None
         if normed:
             q_norm, k_norm = (source.vector(f"{name}{part}_norm.weight", heads.size) for part in "qk")

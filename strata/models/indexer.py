@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from strata.models.source import Source
 from strata.ops.attention import Places, Rope, Selection
 from strata.ops.indexer import Index, IndexShape, pool_and_turn, select
-from strata.ops.records import MAX_HEAD_SIZE, PAGE
+from strata.ops.records import MAX_HEAD_SIZE, PAGE, divide_up
 from strata.ops.step import Rows, Step
 
 logger = logging.getLogger(__name__)
@@ -25,6 +25,7 @@ class Indexer:
         self._epsilon = source.number("attention.layer_norm_rms_epsilon")
         self._index = Index(layer, shape, source.settings.sequences, source.settings.table_entries)
         source.kv += [self._index.pooled, self._index.recent]
+        source.pair_work += divide_up(shape.heads * shape.size, shape.ratio)
 
     def __call__(self, step: Step, projected: Sequence[Rows], places: Places, rope: Rope) -> Selection:
         q, k = projected

@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 
 from strata._errors import OptionError
-from strata.models.settings import ROPE_SCALINGS
 from strata.models.source import Source
 
+_KINDS = ("none", "linear", "yarn")
 _PREFIX = "rope.scaling."
 
 
 @dataclass(frozen=True)
 class Scaling:
-    kind: str  # one of ROPE_SCALINGS
+    kind: str
     factor: float
     original: int  # the context before stretching
     context: int  # and after it
@@ -40,7 +40,7 @@ def read_scaling(source: Source) -> Scaling:
     original = source.integer(f"{_PREFIX}original_context_length", 0, least=0) or trained
     filed = _filed(source)
     kind, factor = _chosen(source, *filed)
-    if kind not in ROPE_SCALINGS:
+    if kind not in _KINDS:
         raise source.refuse(f"Strata has no {kind!r} rope scaling")
 
     context, gain = int(original * factor), 1.0

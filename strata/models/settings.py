@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 from strata.ops.records import PAGE, divide_up
 
-ROPE_SCALINGS = ("none", "linear", "yarn")
-
 
 @dataclass(frozen=True)
 class Settings:
     context: int = PAGE  # tokens of one sequence
     sequences: int = 1
+    kv: str = "fp16"  # a key of KV_BITS
     rope_scaling: str | None = None  # None: the file's, as for the scale
     rope_scale: float | None = None
 

@@ -31,6 +31,7 @@ class Source:
         self.experts: list[Experts] = []
         self.ngrams: NgramTable | None = None
         self.kv: list[Storage] = []  # what the blocks keep about each sequence
+        self.pair_work = 0  # multiply-adds that a token costs for each position before it
         self._unclaimed = dict(file.tensors)
 
     def refuse(

@@ -12,6 +12,8 @@ from strata.ops.rowwise import teams_per_row
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
 
+KV_BITS = {"fp16": (16, 16), "int8": (8, 8), "q4_0": (4, 4), "k8v4": (8, 4)}  # of a key and a value
+
 _TILE_QUERIES = 16
 _CPU_DECODE_TEAMS = 16  # fixed, so that results do not depend on the number of threads
 _MAX_SPLITS = 32
@@ -65,12 +67,21 @@ class Selection:
 
 
 class Cache:
-    """One layer's fp16 keys and values."""
+    """One layer's keys and values, laid out as in spirv/include/cache.h."""
 
-    def __init__(self, layer: int, heads: Heads, pages: int) -> None:
-        nbytes = 2 * pages * PAGE * heads.kv_count * heads.size
-        self.keys = Storage(f"keys {layer}", nbytes, Kind.STATE)
-        self.values = Storage(f"values {layer}", nbytes, Kind.STATE)
+    def __init__(self, layer: int, heads: Heads, pages: int, kv_type: str = "fp16") -> None:
+        self.bits = KV_BITS[kv_type]
+        self.keys, self.values = (
+            Storage(
+                f"{name} {layer}", pages * PAGE * heads.kv_count * _entry_bytes(heads.size, bits), Kind.STATE
+            )
+            for name, bits in zip(("keys", "values"), self.bits, strict=True)
+        )
+
+
+def _entry_bytes(size: int, bits: int) -> int:
+    scales = 0 if bits == 16 else size // (64 if bits == 8 and size % 64 == 0 else 32)
+    return size * bits // 8 + 2 * scales
 
 
 def angles(step: Step, places: Places, rope: Rope) -> Angles:
@@ -100,7 +111,7 @@ def rotate_and_store(
     queries = step.new_rows("queries", heads.count * heads.size)
     weights = [norm.storage.at() for norm in norms] if norms else [None, None]
     step.launch(
-        step.target.kernel("rotary", "rotate"),
+        step.target.kernel("rotary", "rotate", *cache.bits),
         [step.rows, 1 if step.target.cpu else heads.count + heads.kv_count],
         [queries.floats, cache.keys.at(), cache.values.at()],
         [q.floats, k.floats, v.floats, *weights, angles.table, places.rows, step.live],
@@ -124,19 +135,16 @@ def attend(
     `gated` is the projection of q, if each head is followed there by a gate for its result.
     """
     cells, ratio, kept = (selection.cells, selection.ratio, selection.kept) if selection else (None, 0, 0)
-    constants = heads.size, heads.group, ratio, 16, 16
-    if step.prompt:
-        # Until there are more blocks than are kept, rows see everything and so can share its reading.
-        splits, border = 1, (kept + 1) * ratio - 1 if selection else _NO_BORDER
-    else:
-        teams = _CPU_DECODE_TEAMS if step.target.cpu else 2 * step.target.units
-        splits, border = min(_MAX_SPLITS, divide_up(teams, heads.kv_count)), 0
+    constants = heads.size, heads.group, ratio, *cache.bits
+    # Until there are more blocks than are kept, a prompt's rows see everything and share its reading.
+    border = 0 if not step.prompt else (kept + 1) * ratio - 1 if selection else _NO_BORDER
     grids = {}
-    if step.prompt:
+    if border:
         grids["attend_prompt"] = [divide_up(min(step.rows, border) * heads.group, _TILE_QUERIES)]
     if border != _NO_BORDER:
         grids["attend_rows"] = [divide_up(heads.group, _TILE_QUERIES), step.rows]
 
+    splits = _splits(step, heads)
     sums = step.scratch("attention sums", 4 * step.rows * splits * queries.width)
     stats = step.scratch("attention stats", 8 * step.rows * splits * heads.count)
     for name, grid in grids.items():
@@ -156,3 +164,11 @@ def attend(
         *(heads.count, splits, kept, gated.stride if gated else 0),
     )
     return y
+
+
+def _splits(step: Step, heads: Heads) -> int:
+    """Teams that share a row's pages. They fix the order of a sum, so in decode the rows must not count."""
+    cpu_teams = 1 if step.prompt else _CPU_DECODE_TEAMS
+    wanted = cpu_teams if step.target.cpu else 2 * step.target.units
+    tiles = divide_up(step.rows * heads.group, _TILE_QUERIES) if step.prompt else 1
+    return min(_MAX_SPLITS, divide_up(wanted, heads.kv_count * tiles))

@@ -53,7 +53,8 @@ class _Pulse:
 async def _serve(channel: WorkerChannel) -> NoReturn:
     load = await channel.receive()
     assert isinstance(load, Load)
-    model = describe(open_model(load.path, load.ple_path), Settings(load.max_context, load.sequences))
+    settings = Settings(load.max_context, load.sequences, load.kv, load.rope_scaling, load.rope_scale)
+    model = describe(open_model(load.path, load.ple_path), settings)
     device = open_device(load.device, threads=load.threads)
     with DirectReader(deadline=load.window_timeout) as reader:
         runner = await Runner.load(model, load, device, reader, channel.send)

@@ -11,6 +11,8 @@ MAX_DECODE_ROWS = 8
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 300
 LOOK_BACK = 7  # enough for the longest n-gram
+KV_TYPES = ("fp16", "int8", "q4_0", "k8v4")
+ROPE_SCALINGS = ("none", "linear", "yarn")
 
 
 class Load(msgspec.Struct, tag=True, frozen=True):
@@ -23,6 +25,9 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     window_timeout: float  # seconds without progress
     sequences: int = 1
     ple_path: str | None = None  # the file of the n-gram table, if the user named one
+    kv: str = "fp16"
+    rope_scaling: str | None = None  # None: the file's, as for the scale
+    rope_scale: float | None = None
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
@@ -92,6 +97,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True):
     weight_bytes: int  # on the device, slots included
     kv_bytes: int
     scratch_bytes: int
+    chunk_pairs: int | None = None  # bounds a chunk's tokens times the position that it reaches
 
 
 class Beat(msgspec.Struct, tag=True, frozen=True):

@@ -17,6 +17,8 @@ from strata.worker.programs import Programs
 # Kernels index a window's activations with 32 bits.
 MAX_PREFILL = 32_768
 _AUTO_PREFILL = {"cpu": 512, "gpu": 2048}
+# Multiply-adds that a chunk may spend on the positions before it: seconds on two cores, or on a card.
+_CHUNK_WORK = {"cpu": 1 << 39, "gpu": 1 << 42}
 # An A770 reads wrong bytes from an allocation of 4 GiB or more.
 _LARGEST_ALLOCATION = (4 << 30) - (8 << 10)
 _ARENA_BYTES = 1 << 30
@@ -86,6 +88,11 @@ def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Pl
     plan = Plan(programs, layout, size_pools(shelves, budget), experts, kv_bytes, arena_bytes, chosen, table)
     _check(plan, load, room)
     return plan
+
+
+def chunk_pairs(model: Architecture, target: Target) -> int | None:
+    """The limit on a chunk's tokens times the position that it reaches."""
+    return _CHUNK_WORK[target.shape] // model.source.pair_work if model.source.pair_work else None
 
 
 def _check(plan: Plan, load: Load, room: Room) -> None:

@@ -21,7 +21,7 @@ from strata.weights.small import read_floats
 from strata.worker.exchange import Exchange
 from strata.worker.messages import Choice, Load, Loading, Picked, Ready, Window
 from strata.worker.ngrams import NgramFeed
-from strata.worker.plan import Plan, Room, make_plan
+from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
 from strata.worker.replay import Replayer
 from strata.ze.adapter import DeviceInfo
@@ -71,6 +71,7 @@ class Runner:
             weight_bytes=plan.weight_bytes,
             kv_bytes=plan.kv_bytes,
             scratch_bytes=plan.scratch_bytes,
+            chunk_pairs=chunk_pairs(model, kernels.target),
         )
         replayer = Replayer(device, binding, plan, store, model.layer_count, load.window_timeout)
         ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None

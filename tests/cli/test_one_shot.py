@@ -35,8 +35,10 @@ def test_it_needs_no_tokenizer(call, workers, tmp_path, tokens):
 
 def test_engine_flags_reach_the_worker(call, workers, tiny_gguf, tokens):
     flags = "--device cpu --threads 3 --max-context 19 --prefill 8 --expert-cache 5 --window-timeout 77.5"
+    flags += " --kv q4 --rope-scaling yarn --rope-scale 2.5"
     assert call(serve_main, tiny_gguf, "--tokens-file", tokens, *flags.split())[0] == 0
-    assert workers.loads() == [Load(str(tiny_gguf), "cpu", 3, 19, 8, 5, 77.5)]
+    long_context = {"kv": "q4_0", "rope_scaling": "yarn", "rope_scale": 2.5}
+    assert workers.loads() == [Load(str(tiny_gguf), "cpu", 3, 19, 8, 5, 77.5, **long_context)]
 
 
 def test_stats(call, workers, tiny_gguf, tokens, tmp_path):

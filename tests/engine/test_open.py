@@ -49,6 +49,29 @@ async def test_the_context_follows_the_model_and_more_is_warned_about(tiny_gguf,
     assert f"longer than the {trained} that the model was trained for" in caplog.text
 
 
+async def test_the_warning_counts_the_rope_scaling(tiny_gguf, workers, caplog):
+    stretched = 4 * open_model(tiny_gguf).integer("qwen3moe.context_length")
+    for context in (stretched, stretched + 1):
+        async with Engine.open(tiny_gguf, max_context=context, rope_scaling="yarn", rope_scale=4):
+            assert (f"longer than the {stretched} " in caplog.text) == (context > stretched)
+            assert ("longer than" in caplog.text) == (context > stretched)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"rope_scale": 2}, "needs a method"),
+        ({"rope_scaling": "yarn"}, "needs a factor"),
+        ({"rope_scaling": "none", "rope_scale": 2}, "does nothing"),
+    ],
+)
+async def test_rope_options_that_would_change_nothing_are_refused(tiny_gguf, workers, options, complaint):
+    with pytest.raises(strata.OptionError, match=complaint):
+        async with Engine.open(tiny_gguf, **options):
+            pass
+    assert workers.pids() == []
+
+
 @pytest.mark.parametrize(
     ("name", "value"),
     [
@@ -57,6 +80,11 @@ async def test_the_context_follows_the_model_and_more_is_warned_about(tiny_gguf,
         ("threads", 0),
         ("max_context", 1.5),
         ("max_context", 10**20),
+        ("kv", "bf16"),
+        ("kv", None),
+        ("rope_scaling", "ntk"),
+        ("rope_scale", 0.5),
+        ("rope_scale", math.inf),
         ("prefill", "512"),
         ("prefill", None),
         ("expert_cache", -1),

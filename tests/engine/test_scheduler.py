@@ -42,6 +42,17 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
     assert [step.finish_reason for step in steps] == [None, None, None, "length"]
 
 
+def test_chunks_shrink_as_far_as_the_budget_demands_and_no_further():
+    scheduler = Scheduler(prefill=40, pages=50, chunk_pairs=3000)
+    scheduler.submit(job(range(3200)))
+    chunks = [(window.spans[0].start, len(window.spans[0].tokens)) for window in run(scheduler)[0]]
+    assert chunks[:2] == [(0, 40), (40, 38)]
+    assert chunks[-1] == (3199, 1)
+    for start, count in chunks[1:]:
+        assert count == 1 or count * (start + count) <= 3000
+        assert (count + 1) * (start + count + 1) > 3000
+
+
 @pytest.mark.parametrize("max_tokens", [0, 1])
 @pytest.mark.parametrize("length", [1, 3, 4, 5, 8])
 def test_scoring_forces_each_following_token_without_the_mask(length, max_tokens):

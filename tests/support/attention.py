@@ -3,6 +3,14 @@
 import numpy as np
 
 
+def hadamard(x, run):
+    """The orthonormal transform of each `run` values."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < run:
+        matrix = np.kron([[1, 1], [1, -1]], matrix) / np.sqrt(2)
+    return (x.reshape(-1, run) @ matrix).reshape(x.shape)
+
+
 def rms(x, weights):
     return weights * x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + 1e-6)
 

@@ -1,0 +1,115 @@
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+
+from strata.ops.attention import (
+    KV_BITS,
+    Cache,
+    Heads,
+    Places,
+    Rope,
+    Selection,
+    angles,
+    attend,
+    rotate_and_store,
+)
+from strata.ops.records import PAGE, ROW
+from strata.worker.messages import KV_TYPES
+from tests.support.attention import attention, hadamard, turn
+from tests.support.rig import error, given, given_rows
+
+FLASH_NEXT = Heads(24, 2, 256, 1 / 16)
+FREQUENCIES = 1e4 ** (-np.arange(16) / 16)
+TABLE = np.array([2, 0, 1])
+
+
+def test_the_bytes_of_a_token_in_a_layer():
+    caches = {name: Cache(0, FLASH_NEXT, 1, name) for name in KV_TYPES}
+    sizes = {name: (cache.keys.nbytes + cache.values.nbytes) / PAGE for name, cache in caches.items()}
+    assert sizes == {"fp16": 2048, "int8": 1056, "k8v4": 816, "q4_0": 576}
+    assert KV_BITS.keys() == sizes.keys()
+
+
+def decoded(data, bits, heads):
+    """A cache's values and the steps between their levels, [position][KV head][size]."""
+    blocks = data.reshape(len(TABLE), heads.kv_count, -1)[TABLE]
+    codes, scales = np.split(blocks, [PAGE * heads.size * bits // 8], axis=2)
+    scales = scales.copy().view("<f2").reshape(-1, 1)
+    codes = codes.reshape(len(scales), -1)
+    if bits == 8:
+        values = codes.view(np.int8) * scales.astype(np.float64)
+    else:
+        values = gguf.quants.dequantize(
+            np.hstack([scales.view(np.uint8), codes]), gguf.GGMLQuantizationType.Q4_0
+        )
+    both = np.array([values, np.broadcast_to(abs(scales), values.shape)], np.float64)
+    both = both.reshape(2, len(TABLE), heads.kv_count, PAGE, heads.size).swapaxes(2, 3)
+    return both.reshape(2, -1, heads.kv_count, heads.size)
+
+
+def check_rounding(stored, steps, exact, bits, run):
+    """A run's extreme sets its step. Only the top of 4 bits may be off by more than half of one."""
+    extremes = abs(exact).reshape(-1, run).max(axis=1)
+    assert steps.reshape(-1, run)[:, 0] == pytest.approx(extremes / (127 if bits == 8 else 8), rel=1e-3)
+    clipped = (bits == 4) & np.isclose(abs(stored), 7 * steps)
+    assert np.all(abs(stored - exact) <= np.where(clipped, 1.01, 0.501) * steps)
+
+
+@pytest.mark.parametrize(
+    ("kv", "heads", "ratio"),
+    [("int8", Heads(4, 2, 96, 0.1), 0), ("q4_0", Heads(3, 1, 192, 0.1), 0), ("k8v4", FLASH_NEXT, 4)],
+    ids=["int8", "q4_0", "k8v4"],
+)
+async def test_storing_and_attending(rig, rng, kv, heads, ratio):
+    count, counts = 150, [heads.count, heads.kv_count, heads.kv_count]
+    qkv = rng.normal(size=(count, sum(counts), heads.size)) * rng.choice([1, 1, 1, 3], heads.size)
+    qkv[5] = 0
+    cells = (TABLE[:, None] * PAGE + np.arange(PAGE)).ravel()
+    records = np.array([(0, at, 0, cells[at]) for at in range(count)], ROW)
+    places, cache = Places(given(records), given(TABLE, np.uint32)), Cache(0, heads, len(TABLE), kv)
+    for storage in (cache.keys, cache.values):
+        storage.contents = b"\xff" * storage.nbytes
+    # Past 20 blocks, a row sees the first 20 and its open one.
+    seen = [
+        np.r_[: at + 1] if not ratio or at < 83 else np.r_[:80, (at + 1) // 4 * 4 : at + 1]
+        for at in range(count)
+    ]
+    firsts = np.array([np.resize(cells[positions[::4]], 21) for positions in seen], np.uint32)
+
+    step = rig.step(count, prompt=True)
+    rows = given_rows(qkv.reshape(count, -1))
+    parts = [rows.columns(sum(counts[:i]) * heads.size, n * heads.size) for i, n in enumerate(counts)]
+    queries = rotate_and_store(
+        step, places, parts, heads, angles(step, places, Rope(FREQUENCIES, adjacent=False)), cache
+    )
+    chunk = attend(
+        step, places, queries, heads, cache, Selection(given(firsts), ratio, 20) if ratio else None
+    )
+    decode = rig.step(2)
+    last = replace(queries, floats=queries.floats.skip(4 * (count - 2) * queries.width))
+    selection = Selection(given(firsts[-2:]), ratio, 20) if ratio else None
+    window = attend(decode, Places(given(records[-2:]), places.pages), last, heads, cache, selection)
+    step.commands += decode.commands
+    chunk, window, *data = await rig.run(
+        step, chunk, (window.floats, "<f4"), (cache.keys.at(), np.uint8), (cache.values.at(), np.uint8)
+    )
+
+    q, k, v = np.split(qkv, np.cumsum(counts[:2]), axis=1)
+    q, k = (turn(x, np.arange(count), FREQUENCIES) for x in (q, k))
+    key_bits, value_bits = KV_BITS[kv]
+    mixes = heads.size & -heads.size if key_bits == 4 else 1, 32 if value_bits == 4 else 1
+    unmixed = []
+    for raw, exact, bits, mix in zip(data, (k, v), KV_BITS[kv], mixes, strict=True):
+        stored, steps = decoded(raw, bits, heads)[:, :count]
+        check_rounding(
+            stored, steps, hadamard(exact, mix), bits, 64 if (bits, heads.size % 64) == (8, 0) else 32
+        )
+        unmixed.append(hadamard(stored, mix))
+    keys, values = unmixed
+    expected = np.array(
+        [attention(heads.gain * q[at], keys[seen[at]], values[seen[at]]) for at in range(count)]
+    )
+    assert error(chunk, expected) < 1e-5
+    assert error(window.reshape(2, -1), expected[-2:]) < 1e-5
