@@ -79,8 +79,8 @@ def test_mistakes_are_caught_before_a_worker_starts(refused, workers, tiny_gguf,
     assert "would overwrite" in complaint("--stats-json", tiny_gguf)
     assert "would overwrite" in complaint("--stats-json", tokens)
     assert "tpu" in complaint("--device", "tpu")
-    tokens.write_text(f"1\n2 {tiny_model.VOCAB}")
-    assert f"{tokens}, line 2, column 3: token id {tiny_model.VOCAB} is out of range" in complaint()
+    tokens.write_text(f"1\n2 {tiny_model.VOCABULARY}")
+    assert f"{tokens}, line 2, column 3: token id {tiny_model.VOCABULARY} is out of range" in complaint()
     assert workers.pids() == []
 
 
