@@ -1,13 +1,14 @@
 """The kernels and constants that Strata asks of a card, found by planning real models' shapes for it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from strata.bridge.select import open_device
 from strata.models.registry import describe
 from strata.models.settings import Settings
+from strata.ops.attention import KV_BITS
 from strata.ops.catalogue import WEIGHT_TYPES
 from strata.ops.kernels import Kernels
 from strata.ops.program import KernelId, Launch, transfers
@@ -15,6 +16,7 @@ from strata.weights.model_file import ModelFile, Tensor
 from strata.weights.types import BY_NAME
 from strata.worker.messages import Load
 from strata.worker.plan import Room, make_plan
+from tools import flash_next
 
 _CONTEXT = 32_768
 
@@ -40,24 +42,29 @@ MODELS = {
 
 
 def launched_kernels(card: str) -> set[KernelId]:
-    """Of every window shape, for each model in each weight type. `card` is a770 or b70."""
+    """Of every window shape, for each model, weight type and KV type. `card` is a770 or b70."""
     device = open_device(f"sim:{card}")
     target, info = Kernels(device).target, device.info
     device.close()
     room = Room(info.name, info.memory_bytes, info.max_alloc_bytes)
     kernels: set[KernelId] = set()
-    for name, sizes in MODELS.items():
-        load = Load(name, card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
-        for weights in WEIGHT_TYPES:
-            model = describe(_one_layer(Path(name), sizes, weights), Settings(_CONTEXT))
-            plan = make_plan(model, load, target, room)
-            for program in plan.programs.by_shape.values():
-                kernels |= {command.kernel for command in transfers(program) if isinstance(command, Launch)}
+    load = Load("", card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
+    for file, kv in _workloads():
+        plan = make_plan(describe(file, Settings(_CONTEXT, kv=kv)), load, target, room)
+        for program in plan.programs.by_shape.values():
+            kernels |= {command.kernel for command in transfers(program) if isinstance(command, Launch)}
     return kernels
 
 
-def _one_layer(path: Path, sizes: Sizes, weights: str) -> ModelFile:
-    """A header with no file behind it, since planning reads no weights."""
+def _workloads() -> Iterator[tuple[ModelFile, str]]:
+    for sizes in MODELS.values():
+        yield from ((_one_layer(sizes, weights), "fp16") for weights in WEIGHT_TYPES)
+        yield from ((_one_layer(sizes, "Q8_0"), kv) for kv in KV_BITS)
+    four_layers = _header("qwen4exp", flash_next.settings(4), flash_next.shapes(4), "IQ4_NL")
+    yield from ((four_layers, kv) for kv in KV_BITS)
+
+
+def _one_layer(sizes: Sizes, weights: str) -> ModelFile:
     settings = {
         "block_count": 1,
         "context_length": _CONTEXT,
@@ -71,14 +78,24 @@ def _one_layer(path: Path, sizes: Sizes, weights: str) -> ModelFile:
         "attention.key_length": sizes.head_size,
         "attention.layer_norm_rms_epsilon": 1e-6,
     }
-    metadata = {f"{sizes.architecture}.{key}": value for key, value in settings.items()}
-    tensors = {}
-    for stem, shape in _shapes(sizes):
-        name = f"{stem}.weight"
-        kind = BY_NAME["F32" if len(shape) == 1 or "gate_inp" in name else weights]
+    shapes = ((f"{stem}.weight", shape) for stem, shape in _shapes(sizes))
+    return _header(sizes.architecture, settings, shapes, weights)
+
+
+def _header(
+    architecture: str,
+    settings: Mapping[str, object],
+    shapes: Iterable[tuple[str, tuple[int, ...]]],
+    weights: str,
+) -> ModelFile:
+    """It has no file behind it, since planning reads no weights."""
+    metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
+    path, tensors = Path(architecture), {}
+    for name, shape in shapes:
+        kind = BY_NAME["F32" if len(shape) == 1 or "gate_inp" in name or "conv1d" in name else weights]
         nbytes = math.prod(shape) // kind.block_weights * kind.block_bytes
         tensors[name] = Tensor(name, kind, shape, path, 0, nbytes)
-    return ModelFile((path,), {**metadata, "general.architecture": sizes.architecture}, tensors)
+    return ModelFile((path,), {**metadata, "general.architecture": architecture}, tensors)
 
 
 def _shapes(sizes: Sizes) -> Iterator[tuple[str, tuple[int, ...]]]:
