@@ -45,7 +45,7 @@ def read_indexer(source: Source, layer: int, width: int, head_size: int) -> Inde
 
     heads, size = source.integer("attention.indexer.head_count"), source.width("attention.indexer.key_length")
     top_k, turned = source.integer("attention.indexer.top_k"), source.width("rope.dimension_count", head_size)
-    if ratio < 0 or PAGE % ratio or top_k % ratio:
+    if PAGE % ratio or top_k % ratio:
         raise source.refuse(f"Strata needs a compress ratio that divides {PAGE} and {top_k}, not {ratio}")
     if not turned <= size <= MAX_HEAD_SIZE:
         raise source.refuse(f"Strata needs indexer keys of {turned} to {MAX_HEAD_SIZE} values, not {size}")

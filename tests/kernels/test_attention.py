@@ -79,7 +79,6 @@ async def test_a_prompt_chunk(rig, rng, heads, start, count):
     assert error(await scene.attend(rig, queries, rows, prompt=True), scene.expected(queries, rows)) < FLOAT32
 
 
-@pytest.mark.parametrize(("heads", "ratio"), [(Heads(24, 2, 256, 0.06), 4), (Heads(18, 1, 96, 0.1), 8)])
 @pytest.mark.parametrize(
     ("prompt", "rows"),
     [
@@ -89,7 +88,8 @@ async def test_a_prompt_chunk(rig, rng, heads, start, count):
     ],
     ids=["decode", "prompt", "one"],
 )
-async def test_gated_attention_over_a_selection(rig, rng, heads, ratio, prompt, rows):
+async def test_gated_attention_over_a_selection(rig, rng, prompt, rows):
+    heads, ratio = Heads(24, 2, 256, 0.06), 4
     scene = Scene(rng, heads, [2500, 141])
     queries = rng.normal(0, 0.3, (len(rows), heads.count * heads.size))
     projected = rng.normal(0, 2, (len(rows), heads.count, 2, heads.size))
@@ -101,6 +101,24 @@ async def test_gated_attention_over_a_selection(rig, rng, heads, ratio, prompt, 
     if not prompt:
         alone = await scene.attend(rig, queries[:1], rows[:1], selection=selection, gated=gated)
         assert np.array_equal(alone, actual[:1])
+
+
+@pytest.mark.parametrize("prompt", [False, True])
+async def test_the_end_of_the_longest_context(rig, rng, prompt):
+    """Its pages repeat the scene's, but for the last. Half a million terms cost float32 some digits."""
+    heads, length = Heads(1, 1, 32, 0.2), 524_288
+    scene = Scene(rng, heads, [ENTRIES * PAGE] * 2)
+    pages = np.append(rng.integers(0, ENTRIES - 1, length // PAGE - 1), ENTRIES - 1)
+    seen = (PAGE * pages[:, None] + np.arange(PAGE)).ravel()
+    records = np.array([(0, at, 0, 0) for at in (length - 2, length - 1)], ROW)
+    # Both queries single out the last key, which only one may see.
+    queries = np.array([0.5 * scene.kv[0, 0, -1].ravel()] * 2, np.float64)
+    step, places = (
+        rig.step(2, prompt=prompt),
+        Places(given(records), given(scene.tables[0, pages], np.uint32)),
+    )
+    (actual,) = await rig.run(step, attend(step, places, given_rows(queries), heads, scene.cache))
+    assert error(actual, scene.expected(queries, [(0, 0)] * 2, [seen[:-1], seen])) < FLOAT16
 
 
 @shapes

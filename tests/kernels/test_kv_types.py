@@ -59,7 +59,7 @@ def check_rounding(stored, steps, exact, bits, run):
 
 @pytest.mark.parametrize(
     ("kv", "heads", "ratio"),
-    [("int8", Heads(4, 2, 96, 0.1), 0), ("q4_0", Heads(3, 1, 192, 0.1), 0), ("k8v4", FLASH_NEXT, 4)],
+    [("int8", Heads(4, 2, 96, 0.1), 0), ("q4_0", Heads(18, 1, 192, 0.1), 8), ("k8v4", FLASH_NEXT, 4)],
     ids=["int8", "q4_0", "k8v4"],
 )
 async def test_storing_and_attending(rig, rng, kv, heads, ratio):
@@ -71,12 +71,12 @@ async def test_storing_and_attending(rig, rng, kv, heads, ratio):
     places, cache = Places(given(records), given(TABLE, np.uint32)), Cache(0, heads, len(TABLE), kv)
     for storage in (cache.keys, cache.values):
         storage.contents = b"\xff" * storage.nbytes
-    # Past 20 blocks, a row sees the first 20 and its open one.
+    # A row sees the first 10 blocks at most, and its open one.
+    block = ratio or PAGE
     seen = [
-        np.r_[: at + 1] if not ratio or at < 83 else np.r_[:80, (at + 1) // 4 * 4 : at + 1]
-        for at in range(count)
+        np.r_[: min(10, (at + 1) // block) * block, (at + 1) // block * block : at + 1] for at in range(count)
     ]
-    firsts = np.array([np.resize(cells[positions[::4]], 21) for positions in seen], np.uint32)
+    firsts = np.array([np.resize(cells[positions[::block]], 11) for positions in seen], np.uint32)
 
     step = rig.step(count, prompt=True)
     rows = given_rows(qkv.reshape(count, -1))
@@ -85,11 +85,11 @@ async def test_storing_and_attending(rig, rng, kv, heads, ratio):
         step, places, parts, heads, angles(step, places, Rope(FREQUENCIES, adjacent=False)), cache
     )
     chunk = attend(
-        step, places, queries, heads, cache, Selection(given(firsts), ratio, 20) if ratio else None
+        step, places, queries, heads, cache, Selection(given(firsts), ratio, 10) if ratio else None
     )
     decode = rig.step(2)
     last = replace(queries, floats=queries.floats.skip(4 * (count - 2) * queries.width))
-    selection = Selection(given(firsts[-2:]), ratio, 20) if ratio else None
+    selection = Selection(given(firsts[-2:]), ratio, 10) if ratio else None
     window = attend(decode, Places(given(records[-2:]), places.pages), last, heads, cache, selection)
     step.commands += decode.commands
     chunk, window, *data = await rig.run(

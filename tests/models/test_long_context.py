@@ -1,0 +1,212 @@
+"""Rope scaling, the attention block's forms, and plans at the longest context."""
+
+import math
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import strata
+from strata.engine.chunks import chunk_length
+from strata.models.attention import read_heads, read_rope
+from strata.models.registry import describe
+from strata.models.scaling import read_scaling
+from strata.models.settings import Settings
+from strata.models.source import Source
+from strata.ops.catalogue import Target
+from strata.ops.indexer import SCORE_BYTES
+from strata.ops.program import Kind, Launch, transfers
+from strata.weights.model_file import ModelFile, Tensor
+from strata.weights.types import BY_NAME
+from strata.worker.messages import Load
+from strata.worker.plan import Room, chunk_pairs, make_plan
+from tests.support import tiny_model
+from tests.support.answers import prompt_logprobs
+
+LONGEST = 524_288
+WIDTH = 64
+PROMPT = np.random.default_rng(0).integers(0, 300, 90).tolist()
+YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
+
+
+def keys(layers, **changes):
+    """Flash-Next's attention in every layer, and as little else as possible."""
+    values = {
+        "block_count": layers,
+        "context_length": 262_144,
+        "embedding_length": WIDTH,
+        "full_attention_interval": 1,
+        "attention.head_count": 24,
+        "attention.head_count_kv": 2,
+        "attention.key_length": 256,
+        "attention.layer_norm_rms_epsilon": 1e-6,
+        "attention.indexer.head_count": 4,
+        "attention.indexer.key_length": 128,
+        "attention.indexer.top_k": 2048,
+        "attention.compress_ratios": np.full(layers, 4),
+        "rope.dimension_count": 64,
+        "rope.freq_base": 1e7,
+        "expert_count": 2,
+        "expert_used_count": 1,
+        "expert_feed_forward_length": 32,
+        "expert_shared_feed_forward_length": 32,
+        "hyper_connection.count": 2,
+        "hyper_connection.low_rank": 32,
+    }
+    return {f"qwen4exp.{key}": value for key, value in (values | changes).items()}
+
+
+def shapes(layers):
+    """Rows first."""
+    mixer = {"norm": (2 * WIDTH,), "down": (32, 2 * WIDTH), "up": (2 * WIDTH, 32)}
+    layer = {
+        **{f"hc_{block}_{part}": shape for block in ("attn", "ffn") for part, shape in mixer.items()},
+        **{f"hc_{block}_inject": (2, 2 * WIDTH) for block in ("attn", "ffn")},
+        **{"attn_q": (12288, WIDTH), "attn_k": (512, WIDTH), "attn_v": (512, WIDTH)},
+        **{"attn_output": (WIDTH, 6144), "attn_q_norm": (256,), "attn_k_norm": (256,)},
+        **{"indexer.q_proj": (512, WIDTH), "indexer.k_proj": (128, WIDTH)},
+        **{"indexer.q_norm": (128,), "indexer.k_norm": (128,)},
+        **{"ffn_gate_inp": (2, WIDTH), "ffn_gate_inp_shexp": (WIDTH,)},
+        **{"ffn_gate_exps": (2, 32, WIDTH), "ffn_up_exps": (2, 32, WIDTH), "ffn_down_exps": (2, WIDTH, 32)},
+        **{"ffn_gate_shexp": (32, WIDTH), "ffn_up_shexp": (32, WIDTH), "ffn_down_shexp": (WIDTH, 32)},
+    }
+    named = {"token_embd": (320, WIDTH)} | {f"output_hc_{part}": shape for part, shape in mixer.items()}
+    named |= {f"blk.{number}.{name}": shape for number in range(layers) for name, shape in layer.items()}
+    return {f"{name}.weight": shape for name, shape in named.items()}
+
+
+def header(layers=12, **changes):
+    path = Path("model.gguf")
+    tensors = {
+        name: Tensor(name, BY_NAME["F32"], shape[::-1], path, 0, 4 * math.prod(shape))
+        for name, shape in shapes(layers).items()
+    }
+    return ModelFile((path,), {"general.architecture": "qwen4exp", **keys(layers, **changes)}, tensors)
+
+
+def write(path, *, merged=False, ratio=4):
+    writer, rng = gguf.GGUFWriter(path, "qwen4exp"), np.random.default_rng(0)
+    writer.add_tokenizer_model("none")
+    changes = {"attention.indexer.top_k": 32, "attention.compress_ratios": [ratio] * 2}
+    for key, value in keys(2, **changes).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    weights = {
+        name: rng.normal(1, 0.1, shape) if "norm" in name else rng.normal(0, shape[-1] ** -0.5, shape)
+        for name, shape in shapes(2).items()
+    }
+    if merged:
+        weights["blk.0.attn_qkv.weight"] = np.vstack([weights.pop(f"blk.0.attn_{x}.weight") for x in "qkv"])
+    for name, values in weights.items():
+        writer.add_tensor(name, values.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+async def scores(path, **options):
+    async with strata.Engine.open(path, device="cpu", **{"max_context": 128, **options}) as engine:
+        return np.array(await prompt_logprobs(engine, PROMPT))
+
+
+async def test_merged_projections_and_the_longest_context_change_nothing(tmp_path):
+    plain = await scores(write(tmp_path / "plain.gguf"))
+    merged = await scores(write(tmp_path / "merged.gguf", merged=True), max_context=LONGEST, prefill=128)
+    assert np.array_equal(merged, plain)
+
+
+async def test_a_ratio_of_zero_is_dense_and_warned_about_once(tmp_path, caplog):
+    sparse = await scores(write(tmp_path / "sparse.gguf"))
+    assert "indexer" not in caplog.text
+    dense = await scores(write(tmp_path / "dense.gguf", ratio=0))
+    assert caplog.text.count("has indexer tensors but no compress ratio") == 1
+    # Position 35 is the first with more than 8 finished blocks.
+    assert dense[:35] == pytest.approx(sparse[:35], abs=1e-5)
+    assert abs(dense[35] - sparse[35]) > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"attention.compress_ratios": np.full(12, 3)}, "compress ratio that divides"),
+        ({"attention.compress_ratios": np.full(11, 4)}, "no entry for layer 11"),
+        ({"attention.indexer.top_k": 2047}, "compress ratio that divides"),
+        ({"attention.indexer.key_length": 32}, "indexer keys of 64 to 256"),
+        ({**YARN, "rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier"),
+    ],
+)
+def test_what_cannot_be_run_exactly_is_refused(changes, cause):
+    with pytest.raises(strata.ModelError, match=cause):
+        describe(header(**changes))
+
+
+@pytest.mark.parametrize(
+    ("filed", "chosen", "kind", "factor"),
+    [
+        ({}, {}, "none", 1),
+        (YARN, {}, "yarn", 4),
+        (YARN, {"rope_scaling": "none"}, "none", 1),
+        (YARN, {"rope_scaling": "linear"}, "linear", 4),
+        (YARN, {"rope_scale": 2.0}, "yarn", 2),
+        ({}, {"rope_scaling": "yarn", "rope_scale": 2.0}, "yarn", 2),
+        ({"rope.scaling.factor": 3.0}, {}, "linear", 3),
+    ],
+)
+def test_the_frequencies_follow_the_file_and_then_the_user(filed, chosen, kind, factor):
+    source = Source(header(**filed), Settings(**chosen))
+    rope = read_rope(source, read_heads(source, WIDTH), adjacent=False)
+    # For this base and 262,144 positions, YaRN's ramp runs from pair 14 to pair 22.
+    slowed = np.clip((np.arange(32) - 14) / 8, 0, 1) if kind == "yarn" else 1
+    expected = 1e7 ** (-np.arange(32) / 32) * (1 - slowed + slowed / factor)
+    assert np.frombuffer(rope.rates.contents, "<u8") * (math.tau / 2**64) == pytest.approx(expected, rel=1e-9)
+    assert rope.gain == pytest.approx(1 + 0.1 * math.log(factor) if kind == "yarn" else 1)
+    assert read_scaling(source).context == 262_144 * factor
+
+
+async def test_the_options_do_what_the_files_keys_do(tmp_path, tiny_gguf):
+    def add_yarn(writer, _):
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4.0)
+
+    filed = await scores(tiny_model.write(tmp_path / "yarn.gguf", edit=add_yarn))
+    assert np.array_equal(await scores(tiny_gguf, rope_scaling="yarn", rope_scale=4), filed)
+    plain = await scores(tiny_gguf)
+    assert abs(plain - filed).max() > 0.1
+    assert 0 < np.median(abs(await scores(tiny_gguf, kv="int8") - plain)) < 0.05
+
+
+def plan(model, target, prefill=None):
+    load = Load("", "", None, model.source.settings.context, prefill, None, window_timeout=1)
+    return make_plan(model, load, target, Room("card", 30 << 30, 4 << 30))
+
+
+@pytest.mark.parametrize(("kv", "nbytes"), [("fp16", 2048), ("int8", 1056), ("k8v4", 816), ("q4_0", 576)])
+def test_the_plan_at_the_longest_context(kv, nbytes):
+    planned = plan(describe(header(), Settings(LONGEST, kv=kv)), Target("gpu", 32))
+    assert planned.kv_bytes == 12 * (LONGEST * (nbytes + 64) + 12 * 128 * 4)
+    for program in planned.programs.by_shape.values():
+        for launch in (command for command in transfers(program) if isinstance(command, Launch)):
+            assert max(launch.grid[1:]) < 1 << 16
+            assert all(number < 1 << 32 for number in launch.numbers)
+
+
+@pytest.mark.parametrize("prefill", [2048, 8192])
+def test_the_context_adds_a_bounded_amount_of_scratch(prefill):
+    short, long = (
+        plan(describe(header(), Settings(context)), Target("gpu", 32), prefill).layout.nbytes(Kind.SCRATCH)
+        for context in (8192, LONGEST)
+    )
+    assert long <= short + SCORE_BYTES
+
+
+@pytest.mark.parametrize(("target", "prefill"), [(Target("cpu", 2), 512), (Target("gpu", 32), 2048)])
+def test_dense_chunks_shrink_where_sparse_ones_stay_whole(target, prefill):
+    sparse, dense = (
+        chunk_pairs(describe(header(**{"attention.compress_ratios": np.full(12, ratio)})), target)
+        for ratio in (4, 0)
+    )
+    assert chunk_length(LONGEST - prefill, prefill, sparse) == prefill
+    assert chunk_length(4096, prefill, dense) == prefill
+    assert 1 < chunk_length(LONGEST - prefill, prefill, dense) < prefill / 16
