@@ -2,34 +2,24 @@
 
 import struct
 
-# A stored byte is gain * value + bias. The decoder's scale and offset undo that.
-_GAIN_AND_BIAS = {
-    "IQ1_S": (1, 1),
-    "IQ1_M": (8, 8),
-    "IQ2_XXS": (1, 64),
-    "IQ2_XS": (1, 64),
-    "IQ2_S": (1, 64),
-    "IQ3_XXS": (0.5, 32),
-    "IQ3_S": (0.5, 7.5),
-    "IQ4_NL": (1, 0),
-    "IQ4_XS": (1, 0),
-}
-
 
 def has_codebook(name: str) -> bool:
-    return name in _GAIN_AND_BIAS
+    return name.startswith("IQ")
 
 
 def codebook(name: str) -> tuple[int, ...]:
-    """A byte for each value, in 32-bit words."""
+    """32-bit words: the IQ4 types' sixteen levels as bytes, or a word for each entry of a grid.
+
+    An entry holds each weight's rank among the grid's values, a nibble each: the first four in the low
+    nibbles of its bytes, and any others in the high nibbles.
+    """
     from gguf import quants  # here, so that finding stale modules needs only the standard library
 
     if name.startswith("IQ4"):
-        values = quants.IQ4_NL.kvalues
-    else:
-        kind = getattr(quants, name)
-        kind.init_grid()
-        values = kind.grid.ravel().tolist()
-    gain, bias = _GAIN_AND_BIAS[name]
-    data = bytes(int(gain * value + bias) % 256 for value in values)
-    return struct.unpack(f"<{len(data) // 4}I", data)
+        return struct.unpack("<4I", struct.pack("<16b", *quants.IQ4_NL.kvalues))
+    kind = getattr(quants, name)
+    kind.init_grid()
+    return tuple(
+        sum(kind.grid_map.index(value) << i % 4 * 8 + i // 4 * 4 for i, value in enumerate(entry))
+        for entry in kind.grid.reshape(kind.grid_shape).tolist()
+    )

@@ -9,7 +9,7 @@
 //   decode(block, span) -> Codes   for a quantised type, or
 //   weight(block, index) -> Real   with FLOAT_WEIGHTS.
 // A quantised type defines CODE_BITS, which is below 8 unless it has SIGNED_CODES (and so no offset).
-// It may define TWO_SCALES: one per 16 weights.
+// It may define TWO_SCALES: one per 16 weights. With LEVELS, sixteen bytes, `decode` gives indices of those.
 #pragma once
 #include "device.h"
 
@@ -97,6 +97,17 @@ typedef struct {
 #define SCALES 2
 #else
 #define SCALES 1
+#endif
+
+#ifndef FLOAT_WEIGHTS
+// `decode`, with any indices replaced by their levels.
+INLINE Codes codes_of(Block block, uint span) {
+    Codes c = decode(block, span);
+#ifdef LEVELS
+    EACH_WORD(i) c.codes[i] = pick_bytes(LEVELS, c.codes[i]);
+#endif
+    return c;
+}
 #endif
 
 INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint blocks) {

@@ -9,10 +9,13 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word high = word(block, 8 + span / 2) >> span % 2 * 16;
-    UNROLL for (uint i = 0; i < 4; i++)
-        eight_weights(c.codes + 2 * i, byte_of(word(block, span), i) | (high >> 4 * i & 7) << 8);
-    EACH_WORD(i) c.codes[i] += (~high >> i / 2 * 4 + 3 & 1) * 0x02020202u;
+    Word entries[4], high = word(block, 8 + span / 2) >> span % 2 * 16;
+    EACH_EIGHT(i) entries[i] = byte_of(word(block, span), i) | (high >> 4 * i & 7) << 8;
+    look_up(entries, 4);
+    EACH_WORD(i) {
+        Word positive = ~high >> i / 2 * 4 + 3 & 1;
+        c.codes[i] = bits(entries[i / 2], i % 2 * 4, 2, 3) | positive * 0x02020202u;
+    }
     Word nibbles = word(block, 12) >> 12 & 0x000f000f | word(block, 13) >> 4 & 0x0f000f00;
     Real factor = low_half(nibbles | nibbles >> 12) * 0.125f;
     Word scales = word(block, 12 + span / 4) >> span / 2 % 2 * 16 + span % 2 * 6;

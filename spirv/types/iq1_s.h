@@ -7,9 +7,10 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word rest = word(block, 8 + span / 2) >> span % 2 * 16;
-    UNROLL for (uint i = 0; i < 4; i++)
-        eight_weights(c.codes + 2 * i, byte_of(word(block, span), i) | (rest >> 3 * i & 7) << 8);
+    Word entries[4], rest = word(block, 8 + span / 2) >> span % 2 * 16;
+    EACH_EIGHT(i) entries[i] = byte_of(word(block, span), i) | (rest >> 3 * i & 7) << 8;
+    look_up(entries, 4);
+    EACH_WORD(i) c.codes[i] = bits(entries[i / 2], i % 2 * 4, 2, 0);
     c.scale[0] = lone_half(block) * real(rest >> 11 & 14 | 1);
     c.offset[0] = c.scale[0] * (0.875f + 0.25f * real(rest >> 15 & 1));
     return c;

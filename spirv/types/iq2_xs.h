@@ -1,19 +1,20 @@
 // Lone factor. Words 0-15: in each half, a 9-bit index and seven signs. Words 16-17: scales.
 #define TWO_SCALES
-#define CODE_BITS 7
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 74
-#include "grid.h"
+#include "iq2.h"
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word signs = 0;
-    UNROLL for (uint i = 0; i < 4; i++) {
+    Word entries[4], signs = 0;
+    EACH_EIGHT(i) {
         Word field = word(block, 2 * span + i / 2) >> i % 2 * 16;
-        eight_weights(c.codes + 2 * i, field & 511);
+        entries[i] = field & 511;
         signs |= (field >> 9 & 127) << 8 * i;
     }
-    apply_signs(&c, with_parity(signs));
-    half_span_scales(&c, block, 16, span);
+    look_up(entries, 4);
+    set_codes(&c, entries, with_parity(signs));
+    Word scales = word(block, 16 + span / 4) >> span % 4 * 8;
+    UNROLL for (uint h = 0; h < 2; h++) set_scale(&c, h, block, scales >> 4 * h);
     return c;
 }

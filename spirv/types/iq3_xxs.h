@@ -2,13 +2,21 @@
 #define CODE_BITS 6
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 98
-#include "grid.h"
+#include "signed_grid.h"
+
+// 32 plus or minus half the magnitude, which is 4, 12, ... 52 or else 62.
+INLINE Word code_of(Word nibbles) {
+    Word ranks = bits(nibbles, 0, 3, 0);
+    return mirrored(0x22222222u + 4 * ranks + bits(ranks + 0x01010101u, 3, 1, 0), nibbles);
+}
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    EACH_WORD(i) c.codes[i] = four_weights(byte_of(word(block, 2 * span + i / 4), i % 4));
+    Word entries[8];
+    EACH_WORD(i) entries[i] = byte_of(word(block, 2 * span + i / 4), i % 4);
+    look_up_halves(entries);
     Word rest = word(block, 16 + span);
-    apply_signs(&c, packed_signs(rest));
+    set_codes(&c, entries, packed_signs(rest));
     c.scale[0] = lone_half(block) * 0.5f * real(rest >> 27 | 1);
     c.offset[0] = 32 * c.scale[0];
     return c;

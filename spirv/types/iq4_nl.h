@@ -1,5 +1,6 @@
 // Lone scale. Words 0-3: codes.
-#include "levels.h"
+#include "parts.h"
+#define LEVELS ((uint4)(CODEBOOK))
 #define SIGNED_CODES
 #define CODE_BITS 8
 #define BLOCK_SPANS 1
@@ -7,7 +8,7 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    pick_levels(&c, block, 0);
+    EACH_WORD(i) c.codes[i] = nibbles(block, 0, i);
     c.scale[0] = lone_half(block);
     return c;
 }

@@ -1,5 +1,6 @@
 // Word 0: fp16 factor, then the high bits of eight 6-bit scales. Word 1: their low bits. Words 2-33: codes.
-#include "levels.h"
+#include "parts.h"
+#define LEVELS ((uint4)(CODEBOOK))
 #define SIGNED_CODES
 #define CODE_BITS 8
 #define BLOCK_SPANS 8
@@ -7,7 +8,7 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    pick_levels(&c, block, 2 + span * 4);
+    EACH_WORD(i) c.codes[i] = nibbles(block, 2 + span * 4, i);
     Word scale = word(block, 1) >> span * 4 & 15 | word(block, 0) >> 12 + span * 2 & 48;
     c.scale[0] = low_half(word(block, 0)) * (real(scale) - 32);
     return c;

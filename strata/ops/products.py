@@ -11,6 +11,7 @@ from strata.ops.weights import Matrix, Slab, Stack
 
 # Weights that a CPU work-item streams: long enough for the prefetcher, short enough to share out.
 _CPU_RUN_BYTES = 128 << 10
+_CPU_BATCH_ROWS = 64  # BATCH_ROWS in product_cpu.h
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
 
 
@@ -55,7 +56,7 @@ def _multiply(step: Step, x: Rows, stack: Stack, memory: Region | None, jobs: Jo
     *firsts, width = accumulate((slab.tiles * TILE for slab in stack.slabs), initial=0)
     output = step.new_rows("product", width, jobs.chosen if jobs else 1)
     job_rows = 1 if step.rows == 1 else JOB_ROWS
-    job_count = jobs.count if jobs else divide_up(step.rows, job_rows)
+    job_count = jobs.count if jobs else divide_up(step.rows, _CPU_BATCH_ROWS if step.target.cpu else JOB_ROWS)
 
     for _, run in groupby(enumerate(stack.slabs), key=lambda entry: entry[1].type):
         indices, slabs = zip(*run, strict=True)
