@@ -31,6 +31,11 @@ INLINE void multiply_block(Real *sums, Block block, global const uint *input, ui
 
 #define SPAN_INPUT SPAN_WORDS
 
+// A decoder sets this if eight copies of it would take long to build.
+#ifndef LARGE_DECODER
+#define LARGE_DECODER 0
+#endif
+
 INLINE Whole dot_words(Word *codes, global const uint *input, uint count) {
     Whole sum = 0;
     UNROLL for (uint i = 0; i < count; i += 4) {
@@ -59,7 +64,7 @@ INLINE void multiply_span(Real *sums, Block block, uint span, global const uint 
 INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
 #define MULTIPLY_SPAN(span) multiply_span(sums, block, span, input, starts, count)
     // Unrolled for eight rows, a block outgrows an A770's registers.
-    if (ROWS > 1) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
+    if (LARGE_DECODER | ROWS > 1) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
     else UNROLL for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
 }
 

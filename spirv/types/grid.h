@@ -2,6 +2,8 @@
 // weight's rank as a nibble: see tools/codebooks.py.
 #pragma once
 
+#define LARGE_DECODER 1
+
 static TABLE uint grid[] = {CODEBOOK};
 
 #define EACH_EIGHT(i) UNROLL for (uint i = 0; i < 4; i++)

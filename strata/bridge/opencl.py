@@ -68,6 +68,7 @@ class Runtime:
             os.environ["CL_CONFIG_CPU_TARGET_ARCH"] = _TARGETS[self.isa]
         self.target = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", "auto")
         os.environ["DPCPP_CPU_NUM_CUS"] = str(threads)
+        os.environ["CL_CONFIG_CPU_O0_VECTORIZATION"] = "True"  # else unoptimised code has no sub-groups
         allowed = os.sched_getaffinity(0)
         if threads == len(allowed):
             # Worth 3% in decode. With cores to spare, the kernel's scheduler is left to use them.
@@ -111,11 +112,11 @@ class Runtime:
         """An in-order queue."""
         return self.create("clCreateCommandQueueWithProperties", self._context, self._device, None)
 
-    def build(self, spirv: bytes, constants: Mapping[int, int]) -> "Program":
+    def build(self, spirv: bytes, constants: Mapping[int, int], optimise: bool = True) -> "Program":
         handle = self.create("clCreateProgramWithIL", self._context, spirv, c_size_t(len(spirv)))
         for key, value in constants.items():
             self.call("clSetProgramSpecializationConstant", handle, key, c_size_t(4), byref(c_uint32(value)))
-        return self._finish(handle)
+        return self._finish(handle, b"" if optimise else b"-cl-opt-disable")
 
     def load(self, binary: bytes) -> "Program":
         size, data = byref(c_size_t(len(binary))), byref(c_char_p(binary))
@@ -127,8 +128,8 @@ class Runtime:
     def local_bytes(self, kernel: c_void_p) -> int:
         return _number(self.info("clGetKernelWorkGroupInfo", kernel, self._device, _KERNEL_LOCAL_MEM_SIZE))
 
-    def _finish(self, program: c_void_p) -> "Program":
-        failed = self.cl.clBuildProgram(program, 1, byref(self._device), b"", None, None)
+    def _finish(self, program: c_void_p, options: bytes = b"") -> "Program":
+        failed = self.cl.clBuildProgram(program, 1, byref(self._device), options, None, None)
         log = _text(self.info("clGetProgramBuildInfo", program, self._device, _PROGRAM_BUILD_LOG))
         if failed:
             self.call("clReleaseProgram", program)

@@ -11,12 +11,22 @@ from strata.ops.records import ROW
 from strata.ops.routing import route, run_experts
 from strata.ops.weights import Experts
 from strata.weights.types import BY_NAME
-from tests.support.blocks import meaning
+from tests.support.blocks import meaning, with_factors
 from tests.support.devices import DEVICES
-from tests.support.rig import error, given, given_rows
+from tests.support.rig import Rig, error, given, given_rows
 
 FLOAT32 = 1e-5  # what rounding in float32 explains
 EIGHT_BITS = 0.015  # normal values, rounded to 8 bits in spans of 32, move by about 0.005
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def rig(request, tmp_path_factory):
+    """These tests build every type's kernels and hardly run them, so optimising would be most of the time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STRATA_SIM_OPTIMISE", "0")
+        rig = Rig(request.param, tmp_path_factory.mktemp("weights"))
+    yield rig
+    rig.close()
 
 
 def width_of(name, blocks):
@@ -37,12 +47,26 @@ async def test_products_at_awkward_sizes(rig, rng, name):
         (83, 19, 1, 1, False),
         (277, 3, 8, 5, False),
         (45, 5, 21, 19, True),
+        (20, 19, 80, 70, True),
     ]:
         slab, data = rig.slab(rng, name, outputs, width_of(name, blocks))
         step = rig.step(rows, live, prompt)
         x, values = rig.as_input(step, exact_in_8_bits(rng, rows, slab.columns))
         (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
         assert error(y[:live], values[:live] @ meaning(data, name).T) < FLOAT32
+
+
+@pytest.mark.parametrize("name", [name for name in WEIGHT_TYPES if BY_NAME[name].block_weights > 1])
+async def test_the_largest_codes_times_the_largest_inputs(rig, rng, name):
+    """Random values never fill the 16 bits that some processors add in. Row n repeats byte n."""
+    slab, data = rig.slab(rng, name, 256, width_of(name, 1))
+    data = with_factors(rng, name, np.repeat(np.arange(256, dtype=np.uint8)[:, None], data.shape[1], 1))
+    slab.path.write_bytes(bytes(slab.offset) + data.tobytes())
+    for signs in ([1], [1, -1]):
+        step = rig.step(len(signs))
+        x, values = rig.as_input(step, np.outer(signs, np.ones(slab.columns)))
+        (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
+        assert error(y, values @ meaning(data, name).T) < FLOAT32
 
 
 @pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_K"])
@@ -54,7 +78,7 @@ async def test_only_quantised_weights_round_their_input(rig, rng, name):
     assert error(y, values @ meaning(data, name).T) < (FLOAT32 if name == "F16" else EIGHT_BITS)
 
 
-@pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["F16", "Q8_0", "Q4_0", "Q4_K", "Q6_K", "Q2_0", "IQ2_S", "IQ4_NL"])
 async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng, name):
     slab, _ = rig.slab(rng, name, 50, 2304)
     values, results = rng.normal(size=(8, 2304)), []
@@ -65,7 +89,7 @@ async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng, name):
 
 
 async def test_a_stack_may_mix_types(rig, rng):
-    parts = [("Q4_K", 48), ("Q4_K", 21), ("Q6_K", 33), ("F16", 7)]
+    parts = [("Q4_K", 48), ("Q4_K", 21), ("Q6_K", 33), ("IQ3_S", 5), ("Q2_0", 17), ("F16", 7)]
     slabs, data = zip(*(rig.slab(rng, name, rows, 512) for name, rows in parts), strict=True)
     step = rig.step(8, 3)
     x, values = rig.as_input(step, exact_in_8_bits(rng, 8, 512))
@@ -95,9 +119,11 @@ async def test_embedding(rig, rng, name):
 
 
 @pytest.mark.parametrize(("rows", "live", "prompt"), [(1, 1, False), (8, 7, False), (90, 83, True)])
-@pytest.mark.parametrize("names", [("F16", "F16", "F32"), ("Q4_K", "Q4_K", "Q8_0")], ids="-".join)
+@pytest.mark.parametrize(
+    "names", [("F16", "F16", "F32"), ("Q4_K", "Q4_K", "Q8_0"), ("IQ2_S", "IQ3_S", "Q2_0")], ids="-".join
+)
 async def test_routed_experts(rig, rng, names, rows, live, prompt):
-    count, chosen, width, hidden = 11, 3, 256, 96
+    count, chosen, width, hidden = 11, 3, 256, 192 if names[2] == "Q2_0" else 96
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     made = [rig.slab(rng, name, *shape, count) for name, shape in zip(names, shapes, strict=True)]
     gate, up, down = (
@@ -126,7 +152,7 @@ async def test_routed_experts(rig, rng, names, rows, live, prompt):
 @pytest.mark.parametrize("isa", ["avx2", "portable"])
 def test_older_processors(isa):
     """In another process, since the runtime fixes its target when it loads."""
-    chosen = "(awkward or routed or company) and (Q8_0 or Q4_K or Q6_K or F16)"
+    chosen = "(awkward or routed or company) and (Q8_0 or Q4_K or Q6_K or F16 or IQ2_S or IQ4_NL)"
     command = [sys.executable, "-m", "pytest", "-q", "-x", __file__, "-k", chosen]
     env = os.environ | {"STRATA_CPU_ISA": isa, "STRATA_TEST_DEVICES": "cpu"}
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)

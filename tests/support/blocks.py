@@ -18,6 +18,11 @@ def random_bytes(rng, name, rows, columns):
         values = rng.normal(size=(rows, columns)).astype(np.float32)
         return gguf.quants.quantize(values, gguf.GGMLQuantizationType[name]).view(np.uint8)
     blocks = rng.integers(0, 256, (rows * columns // kind.block_weights, kind.block_bytes), np.uint8)
+    return with_factors(rng, name, blocks).reshape(rows, -1)
+
+
+def with_factors(rng, name, blocks):
+    """Gives each block small factors of either sign."""
     halves = blocks.view("<u2")
     for offset in _FACTORS.get(name, [0]):
         factors = rng.normal(0, 0.01, len(blocks)).astype("<f2").view("<u2")
@@ -25,7 +30,7 @@ def random_bytes(rng, name, rows, columns):
             halves[:, -4:] = halves[:, -4:] & 0xFFF | (factors[:, None] >> np.arange(0, 16, 4) & 15) << 12
         else:
             halves[:, offset // 2] = factors
-    return blocks.reshape(rows, -1)
+    return blocks
 
 
 def meaning(data, name):

@@ -2,6 +2,7 @@ import math
 import re
 import statistics
 import subprocess
+from itertools import product
 from pydoc_data.topics import topics
 
 import pytest
@@ -16,8 +17,14 @@ CONTEXT, CHUNKS = 512, 8
 TEXT = "\n".join(topics[name] for name in ("objects", "execmodel", "types", "compound"))[:40_000].strip()
 
 
-@pytest.mark.parametrize("quant", ["F16", "Q8_0", "Q4_K_M"])
-@pytest.mark.parametrize("name", ["granite", "smollm2"])
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        *product(["granite", "smollm2"], ["F16", "Q8_0", "Q4_K_M"]),
+        ("granite", "IQ4_XS"),
+        ("granite", "IQ3_S"),
+    ],
+)
 async def test_perplexity_is_within_one_percent_of_llama_cpp(tmp_path, llama_cpp, real_model, name, quant):
     model = real_model(name, quant)
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")

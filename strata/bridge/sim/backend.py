@@ -1,7 +1,9 @@
 """The CPU backend behind an Arc card's properties and limits."""
 
 import ctypes
+import dataclasses
 import mmap
+import os
 import re
 from collections.abc import Mapping, Sequence
 
@@ -53,6 +55,10 @@ class SimBackend:
         self._mappings: dict[int, memoryview] = {}
         self._used_bytes = 0  # of the card's memory
         self.properties = card.properties(self._cpu.properties)
+        self._optimise = os.environ.get("STRATA_SIM_OPTIMISE") != "0"
+        if not self._optimise:
+            key = f"{self.properties.build_key}, unoptimised"
+            self.properties = dataclasses.replace(self.properties, build_key=key)
 
     def allocate(self, nbytes: int, alignment: int, host: bool) -> int:
         left = self.properties.memory_bytes - self._used_bytes
@@ -82,7 +88,7 @@ class SimBackend:
     def build(self, spirv: bytes, constants: Mapping[int, int]) -> SimProgram:
         reflection = Reflection(spirv)
         self._check_module(reflection)
-        inner = self._cpu.build(spirv, constants)
+        inner = self._cpu.build(spirv, constants, self._optimise)
         # The runtime makes sub-groups from vector lanes. Where it gives up, only its log tells.
         for name in re.findall(r'Kernel "(\w+)" was not vectorized', inner.log):
             if reflection.kernels[name].crosses_lanes:
