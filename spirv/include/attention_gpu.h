@@ -3,6 +3,9 @@
 
 #define QUERY_LANES (TEAM / TILE_QUERIES)         // members that share a query's softmax and output
 #define KEY_QUERIES (TILE_QUERIES / (TEAM / PAGE))  // queries that a member scores against its key
+#define EACH_OUTPUT(j)                                                                             \
+    EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES))                          \
+        if ((j + 1) * QUERY_LANES <= SIZE / 4 || j * QUERY_LANES + lane < SIZE / 4)
 
 typedef struct {
     float4 queries[TILE_QUERIES][MAX_SIZE / 4];
@@ -15,6 +18,11 @@ INLINE float8 key_pair(global const uchar *keys, uint entry, uint i) {
     if (KEY_BITS < 16) return (float8)(KEY(entry, 2 * i), KEY(entry, 2 * i + 1));
     ushort8 halves = as_ushort8(((global const uint4 *)(keys + codes_start(16, SIZE, entry)))[i]);
     return (float8)(from_half(halves.lo), from_half(halves.hi));
+}
+
+// One running sum, not four: with heads of 256, an A770 has no registers to spare.
+INLINE float add_dot(float4 a, float4 b, float sum) {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
 // Takes queries `first` up to `end` at most. If `selected`, they are of one row.
@@ -46,15 +54,15 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bo
                 entry = entry_of(cell, kv_head, kv_heads);
                 if (scored == 0) tile->entries[key] = entry;
             }
-            float4 dots[KEY_QUERIES] = {0};
+            float dots[KEY_QUERIES] = {0};
             _Pragma("unroll 4") for (uint i = 0; i < SIZE / 8; i++) {
                 float8 k = key_pair(keys, entry, i);
                 UNROLL for (uint j = 0; j < KEY_QUERIES; j++) {
                     local const float4 *q = &tile->queries[scored + j][2 * i];
-                    dots[j] = fma(k.hi, q[1], fma(k.lo, q[0], dots[j]));
+                    dots[j] = add_dot(k.hi, q[1], add_dot(k.lo, q[0], dots[j]));
                 }
             }
-            UNROLL for (uint j = 0; j < KEY_QUERIES; j++) tile->scores[scored + j][key] = sum_of(dots[j]);
+            UNROLL for (uint j = 0; j < KEY_QUERIES; j++) tile->scores[scored + j][key] = dots[j];
         }
         team_sync();
 
@@ -72,21 +80,17 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bo
         team_sync();
 
         if (query >= count) continue;
-        EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES)) {
-            if (j * QUERY_LANES + lane >= SIZE / 4) continue;
-            output[j] *= fade;
-            _Pragma("unroll 8") for (uint cell = 0; cell < filled; cell++) {
-                float4 value = VALUE(selected ? tile->entries[cell] : start + cell, j * QUERY_LANES + lane);
-                output[j] = fma((float4)tile->scores[query][cell], value, output[j]);
-            }
+        EACH_OUTPUT(j) output[j] *= fade;
+        _Pragma("unroll 4") for (uint cell = 0; cell < filled; cell++) {
+            uint entry = selected ? tile->entries[cell] : start + cell;
+            float4 weight = tile->scores[query][cell];
+            EACH_OUTPUT(j) output[j] = fma(weight, VALUE(entry, j * QUERY_LANES + lane), output[j]);
         }
     }
 
     if (query >= count) return;
     uint index = head_index(number, kv_head, kv_heads, split, splits);
-    EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES))
-        if (j * QUERY_LANES + lane < SIZE / 4)
-            AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + lane] = output[j];
+    EACH_OUTPUT(j) AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + lane] = output[j];
     if (lane == 0) stats[index] = (float2)(top, total);
 }
 
