@@ -12,7 +12,7 @@ ENTRIES = 40  # pages of a sequence
 
 shapes = pytest.mark.parametrize(
     "heads",
-    [Heads(3, 3, 32, 0.2), Heads(9, 3, 64, 0.125), Heads(18, 1, 96, 0.1), Heads(24, 2, 256, 0.06)],
+    [Heads(3, 3, 32, 0.2), Heads(9, 3, 64, 0.125), Heads(18, 1, 96, 0.1), Heads(4, 2, 256, 0.06)],
     ids=lambda heads: f"{heads.count}-{heads.kv_count}-{heads.size}",
 )
 

@@ -63,7 +63,7 @@ def check_rounding(stored, steps, exact, bits, run):
     ids=["int8", "q4_0", "k8v4"],
 )
 async def test_storing_and_attending(rig, rng, kv, heads, ratio):
-    count, counts = 150, [heads.count, heads.kv_count, heads.kv_count]
+    count, counts = 131, [heads.count, heads.kv_count, heads.kv_count]
     qkv = rng.normal(size=(count, sum(counts), heads.size)) * rng.choice([1, 1, 1, 3], heads.size)
     qkv[5] = 0
     cells = (TABLE[:, None] * PAGE + np.arange(PAGE)).ravel()
@@ -71,29 +71,29 @@ async def test_storing_and_attending(rig, rng, kv, heads, ratio):
     places, cache = Places(given(records), given(TABLE, np.uint32)), Cache(0, heads, len(TABLE), kv)
     for storage in (cache.keys, cache.values):
         storage.contents = b"\xff" * storage.nbytes
-    # A row sees the first 10 blocks at most, and its open one.
-    block = ratio or PAGE
-    seen = [
-        np.r_[: min(10, (at + 1) // block) * block, (at + 1) // block * block : at + 1] for at in range(count)
-    ]
-    firsts = np.array([np.resize(cells[positions[::block]], 11) for positions in seen], np.uint32)
 
     step = rig.step(count, prompt=True)
     rows = given_rows(qkv.reshape(count, -1))
     parts = [rows.columns(sum(counts[:i]) * heads.size, n * heads.size) for i, n in enumerate(counts)]
-    queries = rotate_and_store(
-        step, places, parts, heads, angles(step, places, Rope(FREQUENCIES, adjacent=False)), cache
-    )
-    chunk = attend(
-        step, places, queries, heads, cache, Selection(given(firsts), ratio, 10) if ratio else None
-    )
-    decode = rig.step(2)
-    last = replace(queries, floats=queries.floats.skip(4 * (count - 2) * queries.width))
-    selection = Selection(given(firsts[-2:]), ratio, 10) if ratio else None
-    window = attend(decode, Places(given(records[-2:]), places.pages), last, heads, cache, selection)
-    step.commands += decode.commands
-    chunk, window, *data = await rig.run(
-        step, chunk, (window.floats, "<f4"), (cache.keys.at(), np.uint8), (cache.values.at(), np.uint8)
+    table = angles(step, places, Rope(FREQUENCIES, adjacent=False))
+    queries = rotate_and_store(step, places, parts, heads, table, cache)
+
+    # A selecting row sees the first 64 positions and its open block. The chunk crosses into selecting.
+    seen = [np.r_[: at + 1] for at in range(count)]
+    if ratio:
+        seen[64:] = [np.r_[:64, (at + 1) // ratio * ratio : at + 1] for at in range(64, count)]
+    windows, results = [(True, range(65, 73)), (False, range(count - 2, count))], []
+    for prompt, positions in windows:
+        window, selection = rig.step(len(positions), prompt=prompt), None
+        if ratio:
+            firsts = [np.resize(cells[seen[at][::ratio]], 64 // ratio + 1) for at in positions]
+            selection = Selection(given(firsts, np.uint32), ratio, 64 // ratio)
+        own = replace(queries, floats=queries.floats.skip(4 * positions[0] * queries.width))
+        y = attend(window, Places(given(records[positions]), places.pages), own, heads, cache, selection)
+        results.append((y.floats, "<f4"))
+        step.commands += window.commands
+    *results, raw_keys, raw_values = await rig.run(
+        step, *results, (cache.keys.at(), "u1"), (cache.values.at(), "u1")
     )
 
     q, k, v = np.split(qkv, np.cumsum(counts[:2]), axis=1)
@@ -101,15 +101,15 @@ async def test_storing_and_attending(rig, rng, kv, heads, ratio):
     key_bits, value_bits = KV_BITS[kv]
     mixes = heads.size & -heads.size if key_bits == 4 else 1, 32 if value_bits == 4 else 1
     unmixed = []
-    for raw, exact, bits, mix in zip(data, (k, v), KV_BITS[kv], mixes, strict=True):
+    for raw, exact, bits, mix in zip((raw_keys, raw_values), (k, v), KV_BITS[kv], mixes, strict=True):
         stored, steps = decoded(raw, bits, heads)[:, :count]
         check_rounding(
             stored, steps, hadamard(exact, mix), bits, 64 if (bits, heads.size % 64) == (8, 0) else 32
         )
         unmixed.append(hadamard(stored, mix))
     keys, values = unmixed
-    expected = np.array(
-        [attention(heads.gain * q[at], keys[seen[at]], values[seen[at]]) for at in range(count)]
-    )
-    assert error(chunk, expected) < 1e-5
-    assert error(window.reshape(2, -1), expected[-2:]) < 1e-5
+    for actual, (_, positions) in zip(results, windows, strict=True):
+        expected = np.array(
+            [attention(heads.gain * q[at], keys[seen[at]], values[seen[at]]) for at in positions]
+        )
+        assert error(actual.reshape(expected.shape), expected) < 1e-5

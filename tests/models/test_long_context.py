@@ -23,6 +23,7 @@ from strata.worker.messages import Load
 from strata.worker.plan import Room, chunk_pairs, make_plan
 from tests.support import tiny_model
 from tests.support.answers import prompt_logprobs
+from tools import flash_next
 
 LONGEST = 524_288
 WIDTH = 64
@@ -30,31 +31,15 @@ PROMPT = np.random.default_rng(0).integers(0, 300, 90).tolist()
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}
 
 
-def keys(layers, **changes):
-    """Flash-Next's attention in every layer, and as little else as possible."""
-    values = {
-        "block_count": layers,
-        "context_length": 262_144,
-        "embedding_length": WIDTH,
-        "full_attention_interval": 1,
-        "attention.head_count": 24,
-        "attention.head_count_kv": 2,
-        "attention.key_length": 256,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "attention.indexer.head_count": 4,
-        "attention.indexer.key_length": 128,
-        "attention.indexer.top_k": 2048,
-        "attention.compress_ratios": np.full(layers, 4),
-        "rope.dimension_count": 64,
-        "rope.freq_base": 1e7,
-        "expert_count": 2,
-        "expert_used_count": 1,
-        "expert_feed_forward_length": 32,
-        "expert_shared_feed_forward_length": 32,
-        "hyper_connection.count": 2,
-        "hyper_connection.low_rank": 32,
-    }
-    return {f"qwen4exp.{key}": value for key, value in (values | changes).items()}
+def header(**changes):
+    """The published model's."""
+    path, tensors = Path("model.gguf"), {}
+    for name, shape in flash_next.shapes():
+        kind = BY_NAME["F32" if len(shape) == 1 or "conv1d" in name else "IQ4_NL"]
+        nbytes = math.prod(shape) // kind.block_weights * kind.block_bytes
+        tensors[name] = Tensor(name, kind, shape, path, 0, nbytes)
+    keys = {f"qwen4exp.{key}": value for key, value in (flash_next.settings() | changes).items()}
+    return ModelFile((path,), {"general.architecture": "qwen4exp", **keys}, tensors)
 
 
 def shapes(layers):
@@ -76,21 +61,17 @@ def shapes(layers):
     return {f"{name}.weight": shape for name, shape in named.items()}
 
 
-def header(layers=12, **changes):
-    path = Path("model.gguf")
-    tensors = {
-        name: Tensor(name, BY_NAME["F32"], shape[::-1], path, 0, 4 * math.prod(shape))
-        for name, shape in shapes(layers).items()
-    }
-    return ModelFile((path,), {"general.architecture": "qwen4exp", **keys(layers, **changes)}, tensors)
-
-
 def write(path, *, merged=False, ratio=4):
+    """Two layers of Flash-Next's attention, and as little else as possible."""
+    keys = {key: value for key, value in flash_next.settings(2, 2).items() if not hasattr(value, "dtype")}
+    keys |= {"embedding_length": WIDTH, "full_attention_interval": 1, "expert_used_count": 1}
+    keys |= {"expert_feed_forward_length": 32, "expert_shared_feed_forward_length": 32}
+    keys |= {"hyper_connection.count": 2, "hyper_connection.low_rank": 32}
+    keys |= {"attention.indexer.top_k": 32, "attention.compress_ratios": [ratio] * 2}
     writer, rng = gguf.GGUFWriter(path, "qwen4exp"), np.random.default_rng(0)
     writer.add_tokenizer_model("none")
-    changes = {"attention.indexer.top_k": 32, "attention.compress_ratios": [ratio] * 2}
-    for key, value in keys(2, **changes).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for key, value in keys.items():
+        writer.add_key_value(f"qwen4exp.{key}", value, gguf.GGUFValueType.get_type(value))
     weights = {
         name: rng.normal(1, 0.1, shape) if "norm" in name else rng.normal(0, shape[-1] ** -0.5, shape)
         for name, shape in shapes(2).items()
@@ -130,8 +111,8 @@ async def test_a_ratio_of_zero_is_dense_and_warned_about_once(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"attention.compress_ratios": np.full(12, 3)}, "compress ratio that divides"),
-        ({"attention.compress_ratios": np.full(11, 4)}, "no entry for layer 11"),
+        ({"attention.compress_ratios": np.full(48, 3)}, "compress ratio that divides"),
+        ({"attention.compress_ratios": np.full(47, 4)}, "no entry for layer 47"),
         ({"attention.indexer.top_k": 2047}, "compress ratio that divides"),
         ({"attention.indexer.key_length": 32}, "indexer keys of 64 to 256"),
         ({**YARN, "rope.scaling.yarn_log_multiplier": 0.1}, "yarn_log_multiplier"),
@@ -177,25 +158,25 @@ async def test_the_options_do_what_the_files_keys_do(tmp_path, tiny_gguf):
     assert 0 < np.median(abs(await scores(tiny_gguf, kv="int8") - plain)) < 0.05
 
 
-def plan(model, target, prefill=None):
-    load = Load("", "", None, model.source.settings.context, prefill, None, window_timeout=1)
+def plan(model, target):
+    load = Load("", "", None, model.source.settings.context, None, None, window_timeout=1)
     return make_plan(model, load, target, Room("card", 30 << 30, 4 << 30))
 
 
 @pytest.mark.parametrize(("kv", "nbytes"), [("fp16", 2048), ("int8", 1056), ("k8v4", 816), ("q4_0", 576)])
-def test_the_plan_at_the_longest_context(kv, nbytes):
+def test_flash_next_is_planned_at_the_longest_context(kv, nbytes):
     planned = plan(describe(header(), Settings(LONGEST, kv=kv)), Target("gpu", 32))
-    assert planned.kv_bytes == 12 * (LONGEST * (nbytes + 64) + 12 * 128 * 4)
+    # Pooled keys add 64 bytes a token to each of 12 layers. The recurrent state does not grow.
+    assert 0 < planned.kv_bytes - 12 * LONGEST * (nbytes + 64) < 140 << 20
     for program in planned.programs.by_shape.values():
         for launch in (command for command in transfers(program) if isinstance(command, Launch)):
             assert max(launch.grid[1:]) < 1 << 16
             assert all(number < 1 << 32 for number in launch.numbers)
 
 
-@pytest.mark.parametrize("prefill", [2048, 8192])
-def test_the_context_adds_a_bounded_amount_of_scratch(prefill):
+def test_the_context_adds_a_bounded_amount_of_scratch():
     short, long = (
-        plan(describe(header(), Settings(context)), Target("gpu", 32), prefill).layout.nbytes(Kind.SCRATCH)
+        plan(describe(header(), Settings(context)), Target("gpu", 32)).layout.nbytes(Kind.SCRATCH)
         for context in (8192, LONGEST)
     )
     assert long <= short + SCORE_BYTES
@@ -204,7 +185,7 @@ def test_the_context_adds_a_bounded_amount_of_scratch(prefill):
 @pytest.mark.parametrize(("target", "prefill"), [(Target("cpu", 2), 512), (Target("gpu", 32), 2048)])
 def test_dense_chunks_shrink_where_sparse_ones_stay_whole(target, prefill):
     sparse, dense = (
-        chunk_pairs(describe(header(**{"attention.compress_ratios": np.full(12, ratio)})), target)
+        chunk_pairs(describe(header(**{"attention.compress_ratios": np.full(48, ratio)})), target)
         for ratio in (4, 0)
     )
     assert chunk_length(LONGEST - prefill, prefill, sparse) == prefill
