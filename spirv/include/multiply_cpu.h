@@ -98,19 +98,23 @@ INLINE void widen(Whole *whole, Shorts *shorts, short gain) {
 // Adds to each row's whole `gain` times the dot product of one scale's words. With VNNI the gain is 1.
 INLINE void dot_words(Whole *wholes, Word *codes, short gain, global const uint *input, uint *starts,
                       uint rows) {
-    enum { WORDS = 8 / SCALES, STEP = SHORT_WORDS < WORDS ? SHORT_WORDS : 2 };
+    enum { WORDS = 8 / SCALES, RUN = SMALLER(SHORT_WORDS, WORDS), STEP = SMALLER(RUN, 2) };
     Shorts shorts[GROUP];
     EACH_ROW(r) shorts[r].low = shorts[r].high = 0;
-#define ADD_WORDS(i)                                                                               \
-    EACH_ROW(r) {                                                                                  \
-        UNROLL for (ulong j = i; j < i + STEP; j++)                                                \
-            add_word(wholes + r, shorts + r, codes[j], (input + starts[r])[j]);                    \
-        if (SHORT_WORDS < WORDS) widen(wholes + r, shorts + r, gain);                              \
+#define ADD_WORD(r, i) add_word(wholes + r, shorts + r, codes[i], (input + starts[r])[i])
+    if (rows == 1) {
+        UNROLL for (uint i = 0; i < WORDS; i++) {
+            ADD_WORD(0, i);
+            if ((i + 1) % RUN == 0) widen(wholes, shorts, gain);
+        }
+        return;
     }
-    // Unrolled, several rows are scheduled one after another, and their codes spill.
-    if (rows > 1) ROLLED for (ulong i = 0; i < WORDS; i += STEP) { ADD_WORDS(i) }
-    else UNROLL for (ulong i = 0; i < WORDS; i += STEP) { ADD_WORDS(i) }
-    if (SHORT_WORDS >= WORDS) EACH_ROW(r) widen(wholes + r, shorts + r, gain);
+    // Unrolled, the rows would be scheduled one after another, and the codes would spill.
+    ROLLED for (ulong first = 0; first < WORDS; first += RUN) {
+        ROLLED for (ulong i = 0; i < RUN; i += STEP)
+            EACH_ROW(r) UNROLL for (ulong j = 0; j < STEP; j++) ADD_WORD(r, first + i + j);
+        EACH_ROW(r) widen(wholes + r, shorts + r, gain);
+    }
 }
 
 INLINE void multiply(Real *sums, Operand *operand, global const uint *input, uint *starts, uint rows) {

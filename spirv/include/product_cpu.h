@@ -5,8 +5,8 @@
 #define BATCH_ROWS 64  // rows that share one decoding of a tile; strata/ops/products.py agrees
 #define SPAN_BYTES (TILE * BLOCK_BYTES / BLOCK_SPANS)
 #define PREFETCH_BYTES (TILE * BLOCK_BYTES + 768)  // a block is read out of order
-// Spans that are decoded at once. They must leave room for activations in the first-level cache.
-#define STRETCH (sizeof(Operand) > 1024 ? 8 : 16)
+// Spans that are decoded at once. With more, a narrow window waits for memory and multiplies by turns.
+#define STRETCH (BLOCK_SPANS == 1 && sizeof(Operand) > 1024 ? 4 : 8)
 
 // Where a stream of prefetches stands when `block` is reached. Its lead grows along a tile, by the size
 // of the next tile's lone fields.
@@ -55,6 +55,7 @@ INLINE void tile_times_rows(Real *sums, global const uchar *tile, uint blocks, g
                             uint *starts, uint count) {
     uint groups = divide_up(count, GROUP);
     ROLLED for (uint r = 0; r < groups * GROUP; r++) sums[r] = 0;
+    _Static_assert(STRETCH % BLOCK_SPANS == 0, "a stretch is whole blocks");
     ROLLED for (uint first = 0; first < blocks * BLOCK_SPANS; first += STRETCH) {
         Operand operands[STRETCH];
         uint spans = SMALLER(blocks * BLOCK_SPANS - first, STRETCH);

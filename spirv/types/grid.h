@@ -12,9 +12,14 @@ static TABLE uint grid[] = {CODEBOOK};
 INLINE void look_up(Word *indices, uint count) {
 #if defined(WHOLE_TILE) && defined(CPU)
     // Plain loads beat the gather instructions, and a rolled loop keeps their indices in memory.
+    typedef ulong __attribute__((may_alias)) Pair;  // loads are what limits this loop
     ROLLED for (uint i = 0; i < count; i++) {
         Word found;
-        UNROLL for (uint row = 0; row < TILE; row++) found[row] = grid[((uint *)(indices + i))[row]];
+        UNROLL for (uint row = 0; row < TILE; row += 2) {
+            ulong two = ((Pair *)(indices + i))[row / 2];
+            found[row] = grid[(uint)two];
+            found[row + 1] = grid[two >> 32];
+        }
         indices[i] = found;
     }
 #else
