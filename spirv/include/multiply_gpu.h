@@ -31,8 +31,10 @@ INLINE void multiply_block(Real *sums, Block block, global const uint *input, ui
 
 #define SPAN_INPUT SPAN_WORDS
 
-// A decoder sets this if eight copies of it would take long to build.
-#ifndef LARGE_DECODER
+// Eight copies of such a decoder take long to build. Arc has no instruction that picks levels.
+#if defined(GRID_TYPE) || defined(LEVELS) && defined(ARC)
+#define LARGE_DECODER 1
+#else
 #define LARGE_DECODER 0
 #endif
 

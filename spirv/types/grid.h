@@ -2,7 +2,7 @@
 // weight's rank as a nibble: see tools/codebooks.py.
 #pragma once
 
-#define LARGE_DECODER 1
+#define GRID_TYPE
 
 static TABLE uint grid[] = {CODEBOOK};
 
