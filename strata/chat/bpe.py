@@ -1,7 +1,6 @@
 """The two kinds of BPE in GGUF files, set up in `tokenizers`. They see only plain text."""
 
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +13,6 @@ from strata.weights.model_file import ModelFile
 from strata.weights.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 _SPACE = "▁"
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level tokens spell visible Latin-1 bytes as themselves, and the others from U+0100 upwards.
 _INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -24,7 +22,7 @@ _TO_LATIN1 = dict(zip(itertools.count(0x100), _INVISIBLE))
 @dataclass(frozen=True)
 class Bpe:
     encoder: tokenizers.CompiledTokenizer
-    pieces: list[bytes]
+    unspell: Callable[[str], bytes]  # a normal token
     add_bos: bool  # unless the file says otherwise
 
 
@@ -50,8 +48,13 @@ def byte_level(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
     builder.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(tokenizers.Regex(pattern)) for pattern in rules.patterns]
     )
-    pieces = _pieces(vocabulary, lambda token: token.translate(_TO_LATIN1).encode("latin-1", "replace"))
-    return Bpe(builder.compile(), pieces, rules.add_bos)
+    if rules.nfc:
+        builder.normalizer = normalizers.NFC()
+    return Bpe(
+        builder.compile(),
+        lambda token: token.translate(_TO_LATIN1).encode("latin-1", "replace"),
+        rules.add_bos,
+    )
 
 
 def sentencepiece(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
@@ -71,19 +74,4 @@ def sentencepiece(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
     builder = tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     prefix = [normalizers.Prepend(" ")] if model.flag("tokenizer.ggml.add_space_prefix", True) else []
     builder.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    pieces = _pieces(vocabulary, lambda token: token.replace(_SPACE, " ").encode())
-    return Bpe(builder.compile(), pieces, add_bos=True)
-
-
-def _pieces(vocabulary: Vocabulary, unspell: Callable[[str], bytes]) -> list[bytes]:
-    pieces = []
-    for token, kind in zip(vocabulary.tokens, vocabulary.kinds, strict=True):
-        if kind == Kind.NORMAL:
-            pieces.append(unspell(token))
-        elif kind == Kind.USER_DEFINED:
-            pieces.append(token.encode())
-        elif kind == Kind.BYTE and (match := _BYTE_TOKEN.fullmatch(token)):
-            pieces.append(bytes.fromhex(match[1]))
-        else:
-            pieces.append(b"")
-    return pieces
+    return Bpe(builder.compile(), lambda token: token.replace(_SPACE, " ").encode(), add_bos=True)

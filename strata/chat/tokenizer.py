@@ -10,6 +10,7 @@ from strata.chat.vocabulary import Kind, Vocabulary, read_vocabulary
 from strata.weights.model_file import ModelFile
 
 _BUILDERS = {"gpt2": bpe.byte_level, "llama": bpe.sentencepiece}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -37,7 +38,8 @@ class Tokenizer:
         controls = vocabulary.ids_of(Kind.CONTROL, Kind.UNKNOWN)
         user_defined = vocabulary.ids_of(Kind.USER_DEFINED)
         self._encoder = merger.encoder
-        self._pieces = merger.pieces
+        self._unspell = merger.unspell
+        self._vocabulary = vocabulary
         self._whole = controls | user_defined
         self._any_whole = re.compile(f"({any_of(self._whole)})")
         self._any_user_defined = re.compile(f"({any_of(user_defined)})")
@@ -55,7 +57,8 @@ class Tokenizer:
         kind = check_tokenizer(model)
         if kind is None:
             return None
-        vocabulary = read_vocabulary(model, sentencepiece=kind == "llama")
+        stops = bpe.pre_tokenizer(model).stops if kind == "gpt2" else ()
+        vocabulary = read_vocabulary(model, sentencepiece=kind == "llama", stops=stops)
         try:
             merger = _BUILDERS[kind](model, vocabulary)
         except ValueError as error:
@@ -84,7 +87,14 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, maybe part of a character. Control tokens and ids out of range have none."""
-        return self._pieces[token] if 0 <= token < len(self._pieces) else b""
+        if not 0 <= token < len(self._vocabulary.tokens):
+            return b""
+        spelling, kind = self._vocabulary.tokens[token], self._vocabulary.kinds[token]
+        if kind == Kind.NORMAL:
+            return self._unspell(spelling)
+        if kind == Kind.BYTE and (match := _BYTE_TOKEN.fullmatch(spelling)):
+            return bytes.fromhex(match[1])
+        return spelling.encode() if kind == Kind.USER_DEFINED else b""
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.piece, ids)).decode(errors="replace")

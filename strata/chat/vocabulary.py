@@ -45,7 +45,8 @@ class Vocabulary:
         }
 
 
-def read_vocabulary(model: ModelFile, *, sentencepiece: bool) -> Vocabulary:
+def read_vocabulary(model: ModelFile, *, sentencepiece: bool, stops: tuple[str, ...] = ()) -> Vocabulary:
+    """`stops` replaces the usual guesses at the spellings that end generation."""
     tokens = model.strings("tokenizer.ggml.tokens")
     kinds = [int(kind) for kind in per_token(model, "token_type", len(tokens), Kind.NORMAL)]
 
@@ -55,7 +56,8 @@ def read_vocabulary(model: ModelFile, *, sentencepiece: bool) -> Vocabulary:
     }
     roles = {role: index for role, index in named.items() if 0 <= index < len(tokens)}
 
-    stop_ids = {index for index, token in enumerate(tokens) if token in _STOP_SPELLINGS}
+    spellings = stops or _STOP_SPELLINGS
+    stop_ids = {index for index, token in enumerate(tokens) if token in spellings}
     for index in stop_ids:
         kinds[index] = Kind.CONTROL
     stop_ids.update(roles[role] for role in _STOP_ROLES if role in roles)

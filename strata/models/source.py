@@ -142,8 +142,11 @@ class Source:
 
     def check_all_claimed(self) -> None:
         """Ignoring a tensor would give wrong answers in silence."""
-        if self._unclaimed:
-            raise self.refuse(f"Strata has no use for its tensor {next(iter(self._unclaimed))!r}")
+        for name, tensor in self._unclaimed.items():
+            remedy = "use another model or another file of this one"
+            if name.endswith((".scale", ".input_scale")):
+                remedy = "use a file that was not converted to FP8 or NVFP4"
+            raise ModelError(f"{tensor.path}: Strata has no use for its tensor {name!r}; {remedy}")
 
     def _key(self, key: str) -> str:
         return f"{self.file.architecture}.{key}"

@@ -83,10 +83,13 @@ def parse_header(data: bytes) -> Header:
 
 def decode_strings(data: bytes) -> list[str]:
     """The strings in the bytes that a `StringArray` points to."""
-    cursor = _Cursor(data, 0)
-    strings = []
-    while cursor.position < len(data):
-        strings.append(cursor.string())
+    strings, unpack, end, size = [], _LENGTH.unpack_from, 0, len(data)
+    while end + 8 <= size:  # as in `skip_strings`, with no calls of our own
+        start = end + 8
+        end = start + unpack(data, end)[0]
+        strings.append(data[start:end].decode("utf-8", "replace"))
+    if end != size:
+        raise IncompleteHeaderError
     return strings
 
 

@@ -89,7 +89,8 @@ def _check_room(needed: int) -> None:
     free = shutil.disk_usage(cache).free
     if needed > free:
         raise _RefusalError(
-            f"needs {needed / 1e6:,.0f} MB, but {cache} has {free / 1e6:,.0f} MB free; make room, or set HF_HOME"
+            f"needs {needed / 1e6:,.0f} MB, but {cache} has {free / 1e6:,.0f} MB free; "
+            "make room, or set HF_HOME"
         )
 
 

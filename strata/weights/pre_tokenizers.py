@@ -8,6 +8,8 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # applied in turn, each isolating its matches
     whole_words: bool = False  # a word that is a token skips the merges
     add_bos: bool = False  # unless the file says otherwise
+    nfc: bool = False  # as in the model's training; no GGUF records it, and llama.cpp leaves it out
+    stops: tuple[str, ...] = ()  # all the spellings that end generation, if we know them
 
 
 # Spelled exactly as in the models' tokenizer.json, where the converter recognises them.
@@ -32,7 +34,7 @@ PRE_TOKENIZERS = {
     "starcoder": PreTokenizer((DIGIT, GPT2)),
     "qwen2": PreTokenizer((_QWEN2,)),
     "deepseek-r1-qwen": PreTokenizer((_QWEN2,)),
-    "qwen35": PreTokenizer((_QWEN35,)),
+    "qwen35": PreTokenizer((_QWEN35,), nfc=True, stops=("<|endoftext|>", "<|im_end|>")),
     "llama-bpe": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
     "llama3": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),
     "falcon3": PreTokenizer((_LLAMA3,), whole_words=True, add_bos=True),

@@ -150,3 +150,18 @@ def test_a_turn_s_end_stops_generation_even_if_the_file_does_not_name_it(byte_le
 def test_an_unusable_tokenizer_names_the_file(byte_level, keys, message):
     with pytest.raises(ModelError, match=f"v.gguf.*{message}"):
         byte_level({}, **keys)
+
+
+def test_qwen35_composes_accents_between_whole_tokens(byte_level):
+    tokenizer = byte_level({"<think>": TokenType.USER_DEFINED}, pre="qwen35")
+    # Composing first would turn the token's last character and the stroke into "≯".
+    assert encode(tokenizer, "e\u0301<think>\u0338") == [*"\u00e9".encode(), 256, *"\u0338".encode()]
+    assert encode(byte_level({}, pre="qwen2"), "e\u0301") == [*"e\u0301".encode()]
+
+
+def test_qwen35_stops_only_at_the_end_of_a_text_or_a_turn(byte_level):
+    controls = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|file_sep|>")
+    extra = dict.fromkeys(controls, TokenType.CONTROL) | {"</s>": TokenType.NORMAL}
+    tokenizer = byte_level(extra, pre="qwen35", eos_token_id=258)
+    assert tokenizer.stop_ids == {256, 258}
+    assert tokenizer.piece(260) == b"</s>"

@@ -123,6 +123,16 @@ async def test_template_variables_reach_the_template(serve, monkeypatch, tmp_pat
         assert prompt_text(server) == "calm HI"
 
 
+async def test_thinking_is_on_unless_it_is_turned_off(serve, monkeypatch, tmp_path):
+    template = "<think>{% if enable_thinking is defined and enable_thinking is false %}</think>{% endif %}"
+    monkeypatch.setattr("tests.support.vocabulary.CHAT_TEMPLATE", template)
+    async with serve(model=tiny_model.write(tmp_path / "thinker.gguf")) as server:
+        for variables in (None, {"enable_thinking": True}, {"enable_thinking": False}):
+            extra = {"chat_template_kwargs": variables}
+            await server.openai.chat.completions.create(**HI, max_tokens=1, extra_body=extra)
+        assert prompt_text(server) == "<think>" + "<think>" + "<think></think>"
+
+
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "repeat_penalty"])
 async def test_sampling_fields_reach_the_device(serve, penalty):
     async with serve() as server:

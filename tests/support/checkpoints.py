@@ -61,15 +61,18 @@ def write_json(path, value):
 
 
 def write_safetensors(path, weights, dtype="F32"):
-    """BF16 keeps the upper half of each value."""
+    """BF16 keeps the upper half of each value. Integers stay as they are."""
     header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, values in weights.items():
         start = len(data)
-        if dtype == "BF16":
+        stored = "I64" if values.dtype == np.int64 else dtype
+        if stored == "I64":
+            data += values.tobytes()
+        elif dtype == "BF16":
             data += (values.view("<u4") >> 16).astype("<u2").tobytes()
         else:
             data += values.astype("<f2" if dtype == "F16" else "<f4").tobytes()
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [start, len(data)]}
+        header[name] = {"dtype": stored, "shape": values.shape, "data_offsets": [start, len(data)]}
     encoded = json.dumps(header).encode()
     path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
 

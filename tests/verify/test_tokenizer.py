@@ -4,6 +4,8 @@ import json
 import random
 import re
 import subprocess
+import unicodedata
+from dataclasses import replace
 
 import pytest
 
@@ -120,6 +122,22 @@ def test_templates_render_as_in_transformers(llama_cpp_python, llama_cpp_source,
         assert template.encode(case["conversation"], tools=case["tools"]) == expected
 
 
+@pytest.fixture
+def qwen35_as_in_llama_cpp(monkeypatch):
+    """Without the two ways in which we follow the model's makers instead."""
+    monkeypatch.setitem(PRE_TOKENIZERS, "qwen35", replace(PRE_TOKENIZERS["qwen35"], nfc=False, stops=()))
+
+
+def test_qwen35_is_llama_cpp_s_after_nfc(llama_cpp, llama_cpp_source):
+    path = llama_cpp_source / "models/ggml-vocab-qwen35.gguf"
+    text = path.with_suffix(".gguf.inp").read_bytes().decode() + mixture(TEXTS[:-1])
+    composed = unicodedata.normalize("NFC", text)
+    assert composed != text
+    ours = Tokenizer.from_model(open_model(path)).encode(text, special=True, add_bos=True)
+    assert ours == llama_tokenize(llama_cpp, path, composed)
+
+
+@pytest.mark.usefixtures("qwen35_as_in_llama_cpp")
 @pytest.mark.parametrize(
     "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
 )
@@ -138,6 +156,7 @@ def test_llama_cpp_s_own_cases(llama_cpp, llama_cpp_source, name):
     assert_same_ids(llama_cpp, path, mixture(TEXTS))
 
 
+@pytest.mark.usefixtures("qwen35_as_in_llama_cpp")
 @pytest.mark.parametrize("name", PRE_TOKENIZERS)
 def test_each_pre_tokenizer_on_llama_3_s_tokens(llama_cpp, llama_cpp_source, tmp_path, name):
     source = open_model(llama_cpp_source / "models/ggml-vocab-llama-bpe.gguf")
