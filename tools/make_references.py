@@ -19,7 +19,16 @@ import torch
 import transformers
 from transformers.models.qwen4_exp import modeling_qwen4_exp
 
-from tools.reference_models import ANSWERS, END_OF_TEXT, MUTATIONS, RECIPES, VOCABULARY, Recipe, checkpoint
+from tools.reference_models import (
+    ANSWERS,
+    END_OF_TEXT,
+    MUTATED,
+    MUTATIONS,
+    RECIPES,
+    VOCABULARY,
+    Recipe,
+    checkpoint,
+)
 
 _LOGIT_LEAD = 0.05  # of the best over the next, in deviations of the logits
 # Between the last taken and the first left, in deviations of the scores. fp16 keys move them by 0.0003.
@@ -137,15 +146,22 @@ def _goes_on_clearly(reference: _Reference, logits: Any, start: int, cache: Any)
     return start == 1 or len(set(greedy)) > len(greedy) // 2
 
 
+def _case(reference: _Reference, length: int) -> dict[str, Any]:
+    prompt = _clear_prompt(reference, length)
+    return {"prompt": prompt, **reference.answer(prompt)}
+
+
 def _record(name: str) -> None:
+    """The cases, and then each mutant's answer to the last one's prompt."""
     recipe = RECIPES[name]
     reference = _Reference(recipe)
-    prompts = [_clear_prompt(reference, length) for length in recipe.prompts]
-    cases = [{"mutation": None, "prompt": prompt, **reference.answer(prompt)} for prompt in prompts]
+    cases = [{"mutation": None, **_case(reference, length)} for length in recipe.prompts]
+    prompt = cases[-1]["prompt"]
     if recipe.architecture == "qwen4exp":
         for mutation, changes in MUTATIONS.items():
-            # For the last prompt.
-            cases.append({"mutation": mutation, **_Reference(recipe.but(**changes)).answer(prompts[-1])})
+            mutant = _Reference(recipe.but(**changes))
+            own = {"own": _case(mutant, len(prompt))} if name == MUTATED else {}
+            cases.append({"mutation": mutation, **mutant.answer(prompt), **own})
     lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
     text = f'{{"transformers":"{transformers.__version__}","cases":[\n{lines}\n]}}\n'
     (ANSWERS / f"{name}.json").write_text(text)

@@ -151,7 +151,7 @@ RECIPES = {
         _config("GraniteMoe", "granitemoe", 256, 3, (4, 2, 64))
         | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 96}
         | {"embedding_multiplier": 0.75, "residual_multiplier": 1.5}
-        | {"attention_multiplier": 0.25, "logits_scaling": 1.25}
+        | {"attention_multiplier": 0.09375, "logits_scaling": 1.25}
         | _TIED,
     ),
     "llama": Recipe(
@@ -162,6 +162,7 @@ RECIPES = {
     ),
 }
 
+MUTATED = "qwen4exp-merged"  # the recipe whose mutants have clear cases of their own
 # Changes to a `qwen4exp` config, each of which turns one part off and leaves the other weights alone.
 MUTATIONS: dict[str, dict[str, Any]] = {
     "no indexer": {"indexer_budget": 4096},

@@ -1,0 +1,92 @@
+"""Strata against the answers that `tools.make_references` recorded from transformers."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import strata
+from tests.support import reference_files
+from tests.support.answers import greedy
+from tests.support.devices import DEVICES
+from tests.support.reference_files import recorded
+from tools.reference_models import MUTATED, MUTATIONS, RECIPES
+
+LONG = "qwen4exp-real-heads"
+FLASH = [name for name, recipe in RECIPES.items() if recipe.architecture == "qwen4exp"]
+# The logits' deviation is 2 to 4. The weights are exact, so what is left is the KV cache's fp16.
+TOLERANCE = 0.02
+SILU_WORKER = """
+from strata.models import qwen4exp
+from strata.worker.__main__ import main
+qwen4exp._DELTA_GATE = "silu"
+main()
+"""
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return functools.cache(lambda name: reference_files.write(tmp_path_factory.mktemp(name), RECIPES[name]))
+
+
+def log_softmax(case):
+    return np.array(case["last_logits"]) - np.logaddexp.reduce(case["last_logits"])
+
+
+def distance(token, case):
+    """Between the first new token's best log-probabilities and the recorded ones."""
+    return max(abs(top.logprob - log_softmax(case)[top.id]) for top in token.top_logprobs)
+
+
+async def assert_same_answer(engine, case):
+    tokens, _ = await greedy(engine, case["prompt"], len(case["greedy"]), top_logprobs=20)
+    label = f"a prompt of {len(case['prompt'])}"
+    assert distance(tokens[0], case) < TOLERANCE, label
+    assert [token.id for token in tokens] == case["greedy"], label
+    assert [token.logprob for token in tokens] == pytest.approx(case["logprobs"], abs=TOLERANCE), label
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != LONG])
+async def test_greedy_ids_and_logits(model, name, device):
+    async with strata.Engine.open(model(name), device=device, max_context=128) as engine:
+        for case in recorded(name)[0]:
+            await assert_same_answer(engine, case)
+
+
+@pytest.mark.parametrize("prefill", [1, 7, 18])
+@pytest.mark.parametrize("device", DEVICES)
+async def test_in_small_chunks_with_streamed_experts(model, device, prefill):
+    options = {"max_context": 128, "prefill": prefill, "expert_cache": 9}
+    async with strata.Engine.open(model("qwen4exp-separate"), device=device, **options) as engine:
+        await assert_same_answer(engine, recorded("qwen4exp-separate")[0][-1])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+async def test_the_real_heads_past_the_indexer_s_budget(model, device):
+    short, long = recorded(LONG)[0]
+    async with strata.Engine.open(model(LONG), device=device, prefill=501) as engine:
+        await assert_same_answer(engine, short)
+        if not device.startswith("sim:"):  # which would take minutes
+            await assert_same_answer(engine, long)
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+@pytest.mark.parametrize("name", FLASH)
+def test_the_cases_would_expose_a_part_turned_off(name, mutation):
+    (*_, case), mutated = recorded(name)
+    assert mutated[mutation]["greedy"] != case["greedy"]
+    assert np.abs(log_softmax(mutated[mutation]) - log_softmax(case)).max() > 20 * TOLERANCE
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+async def test_a_part_turned_off_changes_our_answer_as_it_does_theirs(tmp_path, monkeypatch, mutation):
+    (*_, case), mutated = recorded(MUTATED)
+    path = reference_files.write(tmp_path, RECIPES[MUTATED].but(**MUTATIONS[mutation]))
+    if mutation == "silu gate":  # which no key of a file can ask for
+        monkeypatch.setattr("strata.engine.process._PROGRAM", ("-c", SILU_WORKER))
+
+    async with strata.Engine.open(path, device="cpu", max_context=128) as engine:
+        tokens, _ = await greedy(engine, case["prompt"], len(case["greedy"]))
+        assert [token.id for token in tokens] != case["greedy"]
+        await assert_same_answer(engine, mutated[mutation]["own"])
