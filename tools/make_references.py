@@ -155,7 +155,9 @@ def _record(name: str) -> None:
     """The cases, and then each mutant's answer to the last one's prompt."""
     recipe = RECIPES[name]
     reference = _Reference(recipe)
-    cases = [{"mutation": None, **_case(reference, length)} for length in recipe.prompts]
+    cases: list[dict[str, Any]] = [
+        {"mutation": None, **_case(reference, length)} for length in recipe.prompts
+    ]
     prompt = cases[-1]["prompt"]
     if recipe.architecture == "qwen4exp":
         for mutation, changes in MUTATIONS.items():

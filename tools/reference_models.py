@@ -98,7 +98,7 @@ def _flash(rank: int, top_k: int, heads_per_ngram: int) -> dict[str, Any]:
 
 
 _FLASH, _QWEN35 = ("Qwen4Exp", "qwen4_exp_text"), ("Qwen3_5", "qwen3_5_text")
-_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+_YARN: dict[str, Any] = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
 _TIED = {"tie_word_embeddings": True}
 
 RECIPES = {
@@ -196,7 +196,7 @@ def _values(name: str, shape: tuple[int, ...], recipe: Recipe) -> npt.NDArray[An
     mean, deviation = _spread(name, shape, recipe)
     noise = hashlib.shake_128(f"{name} {shape}".encode()).digest(2 * math.prod(shape))
     uniform = np.frombuffer(noise, "<i2") * (math.sqrt(3) / 32768)  # of deviation 1
-    return (mean + deviation * uniform).astype(np.float16).astype(np.float32).reshape(shape)
+    return np.asarray(mean + deviation * uniform, np.float16).astype(np.float32).reshape(shape)
 
 
 def _spread(name: str, shape: tuple[int, ...], recipe: Recipe) -> tuple[float, float]:

@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import huggingface_hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 _API_TIMEOUT = 30.0
@@ -139,11 +140,11 @@ def _contents(file: BinaryIO, url: str, size: int) -> Iterator[bytes]:
 def _range(url: str, start: int, size: int) -> Iterator[bytes]:
     """At least one byte from `start` on."""
     span = f"bytes={start}-{min(start + _RANGE_BYTES, size) - 1}"
-    headers = utils.build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
-    with utils.get_session().stream(
+    headers = build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
+    with get_session().stream(
         "GET", url, headers=headers, follow_redirects=True, timeout=_API_TIMEOUT
     ) as response:
-        utils.hf_raise_for_status(response)
+        hf_raise_for_status(response)
         position = start if response.status_code == 206 else 0  # a mirror may send the whole file
         for chunk in response.iter_bytes():
             if wanted := chunk[max(start - position, 0) :]:
