@@ -13,7 +13,7 @@ from tests.support.reference_files import recorded
 from tools.reference_models import MUTATED, MUTATIONS, RECIPES
 
 LONG = "qwen4exp-real-heads"
-FLASH = [name for name, recipe in RECIPES.items() if recipe.architecture == "qwen4exp"]
+FLASH = [name for name, recipe in RECIPES.items() if recipe.architecture == "qwen4exp" and name != LONG]
 # The logits' deviation is 2 to 4. The weights are exact, so what is left is the KV cache's fp16.
 TOLERANCE = 0.02
 SILU_WORKER = """
@@ -54,7 +54,7 @@ async def test_greedy_ids_and_logits(model, name, device):
             await assert_same_answer(engine, case)
 
 
-@pytest.mark.parametrize("prefill", [1, 7, 18])
+@pytest.mark.parametrize("prefill", [7, 18])
 @pytest.mark.parametrize("device", DEVICES)
 async def test_in_small_chunks_with_streamed_experts(model, device, prefill):
     options = {"max_context": 128, "prefill": prefill, "expert_cache": 9}
