@@ -27,20 +27,26 @@ def _output(*command: object) -> str:
     return subprocess.run(words, check=True, capture_output=True, text=True, timeout=_TIMEOUT).stdout
 
 
-def _peer_rates(bench: Path, model: Path, threads: int) -> list[float]:
-    """With flash attention or without, whichever is faster for each test."""
-    runs = json.loads(_output(bench, "-m", model, "-t", threads, "-r", 2, "-fa", "0,1", "-o", "json"))
-    return [max(run["avg_ts"] for run in runs if run[key]) for key in ("n_prompt", "n_gen")]
+def _peer_rates(bench: Path, model: Path, threads: int, flash: list[int]) -> list[float]:
+    """With the better of the `flash` attention settings for each test. One that wins neither is removed."""
+    flags = "-t", threads, "-r", 1, "-fa", ",".join(map(str, flash)), "-o", "json"
+    runs = json.loads(_output(bench, "-m", model, *flags))
+    best = [
+        max((run for run in runs if run[key]), key=lambda run: run["avg_ts"]) for key in ("n_prompt", "n_gen")
+    ]
+    flash[:] = sorted({int(run["flash_attn"]) for run in best})
+    return [run["avg_ts"] for run in best]
 
 
 def _our_rates(model: Path, threads: int) -> list[float]:
-    flags = "--device", "cpu", "--threads", threads, "--repeats", 2, "--json"
+    flags = "--device", "cpu", "--threads", threads, "--repeats", 1, "--json"
     report = json.loads(_output(_SCRIPTS / "strata", "bench", model, *flags))
     return [test["tokens_per_second"] for test in report["tests"]]
 
 
 def _compare(bench: Path, model: Path, threads: int, rounds: int) -> None:
-    turns = [(_peer_rates(bench, model, threads), _our_rates(model, threads)) for _ in range(rounds)]
+    flash = [0, 1]
+    turns = [(_peer_rates(bench, model, threads, flash), _our_rates(model, threads)) for _ in range(rounds)]
     for index, test in enumerate(_TESTS):
         peer, ours = (statistics.median(turn[side][index] for turn in turns) for side in (0, 1))
         ratios = sorted(turn[1][index] / turn[0][index] for turn in turns)
