@@ -24,7 +24,7 @@ PROMPT, GENERATED = 70, 24
 def peer_logprobs(tmp_path_factory, llama_cpp, llama_cpp_source):
     folder = tmp_path_factory.mktemp("peer")
     includes = [f"-I{llama_cpp_source / name}" for name in ("include", "ggml/include")]
-    command = ["gcc", Path(__file__).with_name("peer_logits.c"), *includes, "-o", folder / "run"]
+    command = ["gcc", "-w", Path(__file__).with_name("peer_logits.c"), *includes, "-o", folder / "run"]
     subprocess.run([*command, f"-L{llama_cpp}", f"-Wl,-rpath,{llama_cpp}", "-lllama"], check=True, timeout=60)
 
     def run(model, ids, batch):
