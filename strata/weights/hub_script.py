@@ -25,6 +25,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 _API_TIMEOUT = 30.0
+_READ_TIMEOUT = max(_API_TIMEOUT, constants.HF_HUB_DOWNLOAD_TIMEOUT)  # which users of slow mirrors raise
 _RANGE_BYTES = 1 << 30  # the hub does not send more than 50 GB in one answer
 _ATTEMPTS = 6
 _FIRST_PAUSE = 0.25  # seconds, doubled at each failure
@@ -72,7 +73,7 @@ def _download(repo: str, revision: str, sizes: dict[str, int]) -> str:
 
 def _blob(repo: str, url: str) -> Path | None:
     """Where the cache keeps a file's bytes, if its tag is a plain name."""
-    tag = huggingface_hub.get_hf_file_metadata(url, timeout=_API_TIMEOUT).etag
+    tag = huggingface_hub.get_hf_file_metadata(url, timeout=_READ_TIMEOUT).etag
     if not tag or not re.fullmatch(r"[\w-]{1,128}", tag):
         return None
     return Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "blobs", tag)
@@ -142,7 +143,7 @@ def _range(url: str, start: int, size: int) -> Iterator[bytes]:
     span = f"bytes={start}-{min(start + _RANGE_BYTES, size) - 1}"
     headers = build_hf_headers() | {"Range": span, "Accept-Encoding": "identity"}
     with get_session().stream(
-        "GET", url, headers=headers, follow_redirects=True, timeout=_API_TIMEOUT
+        "GET", url, headers=headers, follow_redirects=True, timeout=_READ_TIMEOUT
     ) as response:
         hf_raise_for_status(response)
         position = start if response.status_code == 206 else 0  # a mirror may send the whole file

@@ -61,6 +61,7 @@ def test_the_shard_layouts_are_the_published_ones(tmp_path):
     ista = hollow_files.write(tmp_path, RELEASES["Q2_0"])
     table = open_model(ista[0]).tensors[TABLE]
     assert (table.path, table.offset) == (ista[1], 192)
+    assert ista[0].stat().st_size == pytest.approx(37.62e9, rel=0.01)  # the dense types' order is ours
 
     unsloth = hollow_files.write(tmp_path, RELEASES["UD-Q4_K_XL"])
     tensors = open_model(unsloth[0]).tensors

@@ -2,19 +2,20 @@
 
 import itertools
 import math
+import re
 from dataclasses import dataclass, replace
 
 import gguf
 import numpy as np
 
 from tests.support.reference_files import add_keys
+from tools import flash_next
 
 TABLE = "per_layer_token_embd.weight"
-WIDTH, STREAMS, VOCABULARY, LAYERS = 2560, 10240, 248_320, 48
+VOCABULARY, LAYERS = 248_320, 48
 # Each type's id, and the weights and bytes of a block. The gguf package lacks Q2_0.
 _TYPES = {kind.name: (kind, *size) for kind, size in gguf.GGML_QUANT_SIZES.items()} | {"Q2_0": (42, 64, 18)}
 _LETTERS = dict(zip("abcdefg", "IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_XS".split(), strict=True))  # noqa: SIM905
-_HEAD_ROWS = [20_000_000 + n for n in (3, 23, 33, 47, 59, 63, 69, 77, 81, 93, 107, 147, 153, 159, 161, 171)]
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ RELEASES = {
 
 def write(folder, release, *, add_tokenizer=None, edit=None):
     """Returns the shards. `edit(tensors)` may change the dict from names to types and shapes."""
-    tensors = {name: (kind, shape) for name, kind, *shape in _tensors(release)}
+    tensors = _tensors(release)
     if release.table_last:
         tensors[TABLE] = tensors.pop(TABLE)
     if edit:
@@ -133,98 +134,35 @@ def _finish(writer, path, tensors):
 
 
 def _keys(release):
-    attends = np.arange(LAYERS) % 4 == 3
-    return ({"attention.recurrent_layers": ~attends} if release.lists_layers else {}) | {
-        "block_count": LAYERS,
-        "embedding_length": WIDTH,
-        "context_length": 262_144,
-        "attention.head_count": 24,
-        "attention.head_count_kv": 2,
-        "attention.key_length": 256,
-        "attention.value_length": 256,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-        "attention.indexer.head_count": 4,
-        "attention.indexer.key_length": 128,
-        "attention.indexer.top_k": 2048,
-        "attention.compress_ratios": np.int32(4 * attends),
-        "full_attention_interval": 4,
-        "rope.dimension_count": 64,
-        "rope.freq_base": 1e7,
-        "rope.dimension_sections": np.int32([11, 11, 10, 0]),
-        "ssm.group_count": 16,
-        "ssm.time_step_rank": 48,
-        "ssm.state_size": 128,
-        "ssm.inner_size": 6144,
-        "ssm.conv_kernel": 4,
-        "expert_count": release.expert_count,
-        "expert_used_count": 10,
-        "expert_feed_forward_length": 640,
-        "expert_shared_feed_forward_length": 640,
-        "hyper_connection.count": 4,
-        "hyper_connection.low_rank": 320,
-        "embedding_length_per_layer_input": 160,
-        "ple.layers": np.int32([1]),
-        "ple.ngram_size": 3,
-        "ple.heads_per_ngram": 8,
-        "ple.conv_kernel": 4,
-        "ple.eos_token_id": 248_044,
-        "ple.image_token_id": 248_056,
-        "ple.layer_multipliers": np.uint64([23703573157769, 20109073645365, 8052911324071]),
-        "ple.head_vocab_sizes": np.uint64(_HEAD_ROWS),
-        "ple.head_offsets": np.uint64([0, *itertools.accumulate(_HEAD_ROWS[:-1])]),
-    }
+    keys = flash_next.settings(LAYERS, release.expert_count)
+    keys |= {"rope.dimension_sections": np.int32([11, 11, 10, 0]), "ple.image_token_id": 248_056}
+    return keys | ({"attention.recurrent_layers": np.arange(LAYERS) % 4 != 3} if release.lists_layers else {})
 
 
 def _tensors(release):
-    """The name, the type and then the shape of each, in GGUF's order of dimensions."""
-    yield "token_embd.weight", release.embedding, WIDTH, VOCABULARY
-    yield "output.weight", release.output, WIDTH, VOCABULARY
-    yield TABLE, release.table, 160, 320_001_536
-    yield from ((f"{name}.weight", *rest) for name, *rest in _mixer(release, "output_hc"))
-    projections, downs = (
-        itertools.cycle(kinds.split()) for kinds in (release.projections, release.shared_down)
-    )
-    for layer in range(LAYERS):
-        for name, *rest in _layer(release, layer, projections, downs):
-            yield f"blk.{layer}.{name}" + ("" if name in ("ssm_a", "ssm_dt.bias") else ".weight"), *rest
-
-
-def _mixer(release, name):
-    yield f"{name}_norm", "F32", STREAMS
-    yield f"{name}_down", release.mixers, STREAMS, 320
-    yield f"{name}_up", release.mixers, 320, STREAMS
-
-
-def _layer(release, layer, projections, downs):
-    for name in ("hc_attn", "hc_ffn"):
-        yield from _mixer(release, name)
-        yield f"{name}_inject", release.small, STREAMS, 4
-    gate_and_up, down = release.experts[layer]
-    yield "ffn_gate_inp", release.routers, WIDTH, release.expert_count
-    yield "ffn_gate_inp_shexp", release.routers, WIDTH
-    for part in ("gate", "up"):
-        yield f"ffn_{part}_exps", gate_and_up, WIDTH, 640, release.expert_count
-        yield f"ffn_{part}_shexp", next(projections), WIDTH, 640
-    yield "ffn_down_exps", down, 640, WIDTH, release.expert_count
-    yield "ffn_down_shexp", next(downs), 640, WIDTH
-    if layer % 4 == 3:
-        for part, rows in {"q": 12288, "k": 512, "v": 512}.items():
-            yield f"attn_{part}", next(projections), WIDTH, rows
-        yield "attn_output", next(projections), 6144, WIDTH
-        for part, rows in {"q": 512, "k": 128}.items():
-            yield f"attn_{part}_norm", "F32", 256
-            yield f"indexer.{part}_proj", "BF16", WIDTH, rows
-            yield f"indexer.{part}_norm", "F32", 128
-    else:
-        yield "attn_qkv", next(projections), WIDTH, 10240
-        yield "attn_gate", next(projections), WIDTH, 6144
-        yield "ssm_out", next(projections), 6144, WIDTH
-        yield from ((name, release.small, WIDTH, 48) for name in ("ssm_alpha", "ssm_beta"))
-        yield from ((name, "F32", 48) for name in ("ssm_a", "ssm_dt.bias"))
-        yield "ssm_conv1d", "F32", 4, 10240
-        yield "ssm_norm", "F32", 128
-    if layer == 1:
-        yield "ple_key", release.ple_key, WIDTH, STREAMS
-        yield "ple_value", release.ple_value, WIDTH, WIDTH
-        yield "ple_conv1d", release.ple_conv, 4, STREAMS
-        yield from ((f"ple_norm_{part}", "F32", STREAMS) for part in ("key", "query", "conv"))
+    """From each name to its type and shape."""
+    kinds = {
+        "token_embd": release.embedding,
+        "output": release.output,
+        "per_layer_token_embd": release.table,
+        r".*hc_.*(down|up)": release.mixers,
+        r".*_inject|ssm_alpha|ssm_beta": release.small,
+        r"ffn_gate_inp.*": release.routers,
+        r"attn_(q|k|v|output|qkv|gate)|ssm_out|ffn_(gate|up)_shexp": release.projections,
+        "ffn_down_shexp": release.shared_down,
+        r"indexer\.._proj": "BF16",
+        "ple_key": release.ple_key,
+        "ple_value": release.ple_value,
+        "ple_conv1d": release.ple_conv,
+        ".*": "F32",
+    }
+    turns = {pattern: itertools.cycle(names.split()) for pattern, names in kinds.items()}
+    tensors = {}
+    for name, shape in flash_next.shapes(LAYERS, release.expert_count):
+        layer, part = re.fullmatch(r"(?:blk\.(\d+)\.)?(.*?)(?:\.weight)?", name).groups()
+        if part.endswith("_exps"):
+            kind = release.experts[int(layer)][part == "ffn_down_exps"]
+        else:
+            kind = next(next(turn for pattern, turn in turns.items() if re.fullmatch(pattern, part)))
+        tensors[name] = kind, shape
+    return tensors
