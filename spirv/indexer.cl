@@ -104,7 +104,8 @@ INLINE void score_stretch(global float *scores, global const Vec *query, global 
         float8 parts[TOGETHER][VEC];
         ROLLED for (uint j = 0; j < VEC; j++) {
             Vec dots[TOGETHER];
-            multiply(dots, query, key_of(pooled, pages, row, SMALLER(start + j, blocks_before(row) - 1)), first);
+            uint block = SMALLER(start + j, blocks_before(row) - 1);
+            multiply(dots, query, key_of(pooled, pages, row, block), first);
             EACH(h, TOGETHER, HEADS) parts[h][j] = halved(dots[h]);
         }
         EACH(h, TOGETHER, HEADS - first) {
@@ -143,7 +144,8 @@ TEAM_KERNEL void score(global float *scores, global const float *queries, global
         for (uint number = low; number < high; number++)
             if (blocks_before(rows[number]) > LARGER(kept, start))
                 score_stretch(scores + (ulong)(number - first) * stride,
-                              CONST_VECS(queries) + number * HEADS * VECS, pooled, pages, rows[number], start);
+                              CONST_VECS(queries) + number * HEADS * VECS, pooled, pages, rows[number],
+                              start);
 }
 
 // The bits of Vec `i` of the scores, which order as the scores do, and -1 past their end.
@@ -171,7 +173,8 @@ TEAM_KERNEL void choose(global uint *selection, global const float *scores, glob
     selection += (ulong)(first + GRID(0)) * (kept + 1);
     if (MEMBER == 0) selection[SMALLER(blocks, kept)] = row.cell / RATIO * RATIO;
     if (blocks <= kept) {
-        for (uint block = MEMBER; block < blocks; block += TEAM) selection[block] = first_cell(pages, row, block);
+        for (uint block = MEMBER; block < blocks; block += TEAM)
+            selection[block] = first_cell(pages, row, block);
         return;
     }
 

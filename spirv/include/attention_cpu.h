@@ -150,7 +150,8 @@ TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
         uint start = entry_of(pages[last.table + page] * PAGE, kv_head, kv_heads);
         uint filled = SMALLER(last.position + 1 - page * PAGE, PAGE);
         uint padded = divide_up(filled, CHAINS) * CHAINS;
-        for (uint cell = 0; cell < padded; cell++) EACH_VEC(i) widened[cell * VECS + i] = KEY(start + cell, i);
+        for (uint cell = 0; cell < padded; cell++)
+            EACH_VEC(i) widened[cell * VECS + i] = KEY(start + cell, i);
         for (uint cell = 0; cell < padded; cell++) scores[cell] = 0;
         accumulate(scores, 1, (float *)widened, SIZE, 1, q, padded, SIZE);
 

@@ -55,7 +55,7 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bo
                 if (scored == 0) tile->entries[key] = entry;
             }
             float dots[KEY_QUERIES] = {0};
-            _Pragma("unroll 4") for (uint i = 0; i < SIZE / 8; i++) {
+            _Pragma("unroll 2") for (uint i = 0; i < SIZE / 8; i++) {
                 float8 k = key_pair(keys, entry, i);
                 UNROLL for (uint j = 0; j < KEY_QUERIES; j++) {
                     local const float4 *q = &tile->queries[scored + j][2 * i];

@@ -42,7 +42,8 @@ INLINE void store_entry(global uchar *cache, uint bits, uint size, uint entry, l
         }
         // Four bits reach down to -8 but only up to 7, so the extreme value is given the negative end.
         float high = max_of(highs), low = max_of(lows);
-        HalfVec stored = to_half((Vec)(bits == 8 ? LARGER(high, low) / 127 : high > low ? high / -8 : low / 8));
+        float exact = bits == 8 ? LARGER(high, low) / 127 : (high > low ? -high : low) / 8;
+        HalfVec stored = to_half((Vec)exact);
         float scale = from_half(stored.x), inverse = scale == 0 ? 0 : 1 / scale;
         if (at % run == 0) ((global ushort *)(cache + scales_start(bits, size, entry)))[at / run] = stored.x;
         if (bits == 8) {

@@ -20,8 +20,3 @@ typedef struct {
     uint count;  // 0: nothing to do
     uint pairs[JOB_ROWS];
 } Job;
-
-// Where a cell's key or value starts, in elements. A cache is [page][KV head][PAGE][head size].
-INLINE ulong cache_index(uint cell, uint head, uint heads, uint size) {
-    return (((ulong)(cell / PAGE) * heads + head) * PAGE + cell % PAGE) * size;
-}
