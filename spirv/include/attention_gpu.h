@@ -7,6 +7,13 @@
     EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES))                          \
         if ((j + 1) * QUERY_LANES <= SIZE / 4 || j * QUERY_LANES + lane < SIZE / 4)
 
+// Intel's compiler takes a partial hint for none, unrolls a short head's loop in full, and then spills.
+#ifdef ARC
+#define KEY_LOOP ROLLED
+#else
+#define KEY_LOOP _Pragma("unroll 4")
+#endif
+
 typedef struct {
     float4 queries[TILE_QUERIES][MAX_SIZE / 4];
     float scores[TILE_QUERIES][PAGE + 1];
@@ -55,7 +62,7 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bo
                 if (scored == 0) tile->entries[key] = entry;
             }
             float dots[KEY_QUERIES] = {0};
-            _Pragma("unroll 2") for (uint i = 0; i < SIZE / 8; i++) {
+            KEY_LOOP for (uint i = 0; i < SIZE / 8; i++) {
                 float8 k = key_pair(keys, entry, i);
                 UNROLL for (uint j = 0; j < KEY_QUERIES; j++) {
                     local const float4 *q = &tile->queries[scored + j][2 * i];
