@@ -145,7 +145,7 @@ async def test_null_and_float_arguments_and_submissions_in_order(device):
     (target, result), (terms, _), (live, _) = (host(device, v) for v in (0 * ones, ones, np.uint32([1])))
     add = device.load_module(ROWWISE.read_bytes(), {}).kernel("add")
     commands = device.compute.new_list("add")
-    commands.launch(add, (1, 1, 1), TEAM, [target, terms, None, live, 1, 1, SPAN, SPAN, 0.25])
+    commands.launch(add, (1, 1, 1), TEAM, [target, terms, *[None] * 4, live, 1, SPAN, 1, SPAN, 0, 0, 0.25])
     commands.barrier()
     commands.close()
     submissions = [device.compute.submit([commands, commands]) for _ in range(10)]
