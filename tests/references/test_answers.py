@@ -88,7 +88,7 @@ async def test_a_part_turned_off_changes_our_answer_as_it_does_theirs(tmp_path, 
     if mutation == "silu gate":  # which no key of a file can ask for
         monkeypatch.setattr("strata.engine.process._PROGRAM", ("-c", SILU_WORKER))
 
-    async with strata.Engine.open(path, device="cpu", max_context=128) as engine:
+    async with strata.Engine.open(path, device=DEVICES[0], max_context=128) as engine:
         tokens, _ = await greedy(engine, case["prompt"], len(case["greedy"]))
         assert [token.id for token in tokens] != case["greedy"]
         await assert_same_answer(engine, mutated[mutation]["own"])
