@@ -52,10 +52,16 @@ def real_model(name, quant):
     return path
 
 
-def _quantize(bin_folder, source, target, quant):
+def expanded(model, target):
+    """The same weights in F16, as llama.cpp decodes them."""
+    _quantize(llama_cpp_bin(), model, target, "F16", "--allow-requantize")
+    return target
+
+
+def _quantize(bin_folder, source, target, quant, *flags):
     partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        command = [bin_folder / "llama-quantize", source, partial, quant]
+        command = [bin_folder / "llama-quantize", *flags, source, partial, quant]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=1800)
         if result.returncode:
             raise RuntimeError(f"llama-quantize could not make {target}:\n{result.stderr[-2000:]}")
