@@ -3,6 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
+from pydoc_data.topics import topics
 
 from strata._paths import cache_dir
 from strata.weights.convert import convert
@@ -48,14 +49,34 @@ def real_model(name, quant):
     if quant in ("F16", "Q8_0"):
         convert(real_checkpoint(name), path, quant, name=REPOSITORIES[name])
     else:
-        _quantize(llama_cpp_bin(), real_model(name, "F16"), path, quant)
+        flags = (
+            ["--imatrix", _importance(llama_cpp_bin(), real_model(name, "Q8_0"))] if quant == "IQ3_S" else []
+        )
+        _quantize(llama_cpp_bin(), real_model(name, "F16"), path, quant, *flags)
     return path
 
 
-def expanded(model, target):
-    """The same weights in F16, as llama.cpp decodes them."""
-    _quantize(llama_cpp_bin(), model, target, "F16", "--allow-requantize")
-    return target
+def _importance(bin_folder, source):
+    """llama.cpp's importance matrix. Without one, IQ3_S triples Granite's perplexity, and llama.cpp then
+    differs by 2% from itself on the same weights in F16.
+    """
+    text, matrix = source.with_suffix(".calibration"), source.with_suffix(".importance.gguf")
+    text.write_text(topics["specialnames"] + topics["formatstrings"], encoding="utf-8")
+    command = [
+        bin_folder / "llama-imatrix",
+        "-m",
+        source,
+        "-f",
+        text,
+        "-o",
+        matrix,
+        "-c",
+        "512",
+        "--chunks",
+        "4",
+    ]
+    subprocess.run([*command, "--no-ppl"], check=True, capture_output=True, timeout=1800)
+    return matrix
 
 
 def _quantize(bin_folder, source, target, quant, *flags):

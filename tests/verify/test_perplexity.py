@@ -9,7 +9,6 @@ import pytest
 
 import strata
 from tests.support.answers import prompt_logprobs
-from tests.support.real_models import expanded
 
 pytestmark = [pytest.mark.verify, pytest.mark.timeout(1800)]
 
@@ -29,10 +28,7 @@ TEXT = "\n".join(topics[name] for name in ("objects", "execmodel", "types", "com
 async def test_perplexity_is_within_one_percent_of_llama_cpp(tmp_path, llama_cpp, real_model, name, quant):
     model = real_model(name, quant)
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
-    # Made without an importance matrix, IQ3_S triples Granite's perplexity, and is so sensitive that
-    # llama.cpp scores it 2% worse than the same weights in F16, where it rounds no activations to 8 bits.
-    peers = expanded(model, tmp_path / "expanded.gguf") if quant == "IQ3_S" else model
-    theirs = peer_perplexity(llama_cpp, peers, tmp_path / "text")
+    theirs = peer_perplexity(llama_cpp, model, tmp_path / "text")
 
     logprobs = []
     async with strata.Engine.open(model, max_context=2 * CONTEXT) as engine:
