@@ -8,7 +8,7 @@ import pytest
 
 import strata
 from tests.support.answers import greedy
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, slow_on_sims
 
 REFERENCES = Path(__file__).parents[3] / "shared/references"
 pytestmark = pytest.mark.skipif(not REFERENCES.exists(), reason="the reference models are not here")
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.skipif(not REFERENCES.exists(), reason="the reference m
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"prefill": 64}, {"prefill": 7, "expert_cache": 12}],
+    [{}, pytest.param({"prefill": 64}, marks=pytest.mark.verify), {"prefill": 7, "expert_cache": 12}],
     ids=["whole", "in 64s", "in 7s, streamed"],
 )
-@pytest.mark.parametrize("device", [*DEVICES, "sim:a770"] if "sim:b70" in DEVICES else DEVICES)
+@pytest.mark.parametrize("device", slow_on_sims([*DEVICES, "sim:a770"] if "sim:b70" in DEVICES else DEVICES))
 @pytest.mark.parametrize("name", ["qwen3moe", "qwen35moe", "qwen4exp", "qwen4exp-shards"])
 async def test_greedy_ids_and_logits(name, device, options):
     async with strata.Engine.open(

@@ -8,14 +8,13 @@ import pytest
 import strata
 from tests.support import tiny_model
 from tests.support.answers import answer, greedy, prompt_logprobs
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, slow_on_sims
 
 PROMPT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=75)
 EXPERTS = tiny_model.LAYERS * tiny_model.EXPERTS
-devices = pytest.mark.parametrize("device", DEVICES)
 
 
-@devices
+@pytest.mark.parametrize("device", DEVICES)
 async def test_a_small_cache_gives_the_bits_of_a_full_one(tmp_path, device):
     path = tiny_model.write(tmp_path / "model.gguf", "granitemoe", quant="Q8_0")
     answers = {}
@@ -28,7 +27,7 @@ async def test_a_small_cache_gives_the_bits_of_a_full_one(tmp_path, device):
     assert len({token.id for token in answers[1]}) > 10
 
 
-@devices
+@pytest.mark.parametrize("device", slow_on_sims())
 @pytest.mark.parametrize("architecture", ["llama", "qwen3moe"])
 async def test_chunks_and_decode_differ_only_by_rounding(tmp_path, device, architecture):
     path = tiny_model.write(tmp_path / "model.gguf", architecture)

@@ -8,7 +8,7 @@ import pytest
 import strata
 from tests.support import reference_files
 from tests.support.answers import greedy
-from tests.support.devices import DEVICES
+from tests.support.devices import DEVICES, slow_on_sims
 from tests.support.reference_files import recorded
 from tools.reference_models import MUTATED, MUTATIONS, RECIPES
 
@@ -46,7 +46,7 @@ async def assert_same_answer(engine, case):
     assert [token.logprob for token in tokens] == pytest.approx(case["logprobs"], abs=TOLERANCE), label
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", slow_on_sims())
 @pytest.mark.parametrize("name", [name for name in RECIPES if name != LONG])
 async def test_greedy_ids_and_logits(model, name, device):
     async with strata.Engine.open(model(name), device=device, max_context=128) as engine:
@@ -62,7 +62,7 @@ async def test_in_small_chunks_with_streamed_experts(model, device, prefill):
         await assert_same_answer(engine, recorded("qwen4exp-separate")[0][-1])
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", slow_on_sims())
 async def test_the_real_heads_past_the_indexer_s_budget(model, device):
     short, long = recorded(LONG)[0]
     async with strata.Engine.open(model(LONG), device=device, prefill=501) as engine:

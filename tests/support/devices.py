@@ -2,5 +2,14 @@
 
 import os
 
+import pytest
+
 # One of each kernel shape. On a machine with a card: STRATA_TEST_DEVICES=gpu, or cuda.
 DEVICES = os.environ.get("STRATA_TEST_DEVICES", "cpu,sim:b70").split(",")
+
+
+def slow_on_sims(devices=DEVICES):
+    """An impersonated card takes seconds to build each kernel, so these cases wait for `make verify`."""
+    return [
+        pytest.param(name, marks=pytest.mark.verify if name.startswith("sim:") else ()) for name in devices
+    ]
