@@ -43,7 +43,7 @@ def test_every_module_is_built_and_with_the_head_sizes_of_real_models():
     assert {build.path for build in every} == set(GPU_MODULES)
     for card in CHIPS:
         attention = [build for build in every if build.card == card and "attention" in build.path.name]
-        assert {build.constants[:2] for build in attention} == {(64, 2), (128, 8)}
+        assert {build.constants[:2] for build in attention} == {(64, 2), (128, 8), (256, 12)}
 
 
 def test_a_name_chooses_modules():
