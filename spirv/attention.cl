@@ -77,7 +77,7 @@ INLINE Share unmixed(Share y) {
 
 // With `gates`, [row][head][2 * SIZE], each value is multiplied by its gate's sigmoid.
 // Grid: (rows, teams per row).
-TEAM_KERNEL void merge(global float *floats, global uint *rounded, global const float *sums,
+TEAM_KERNEL void merge(FORMS, global const float *sums,
                        global const float2 *stats, global const float *gates, global const Row *rows,
                        global const uint *live, uint heads, uint splits, uint kept, uint gate_stride) {
     if (GRID(0) >= *live) return;
@@ -103,6 +103,6 @@ TEAM_KERNEL void merge(global float *floats, global uint *rounded, global const 
             global const float *gate = gates + (ulong)GRID(0) * gate_stride + span / (SIZE / SPAN) * SIZE;
             EACH_PART(p) y.part[p] /= 1 + exp(-CONST_VECS(gate)[vec_of(span, p)]);
         }
-        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+        store_span(floats, rounded, halves, GRID(0) * spans + span, mine, y);
     }
 }

@@ -225,7 +225,7 @@ TEAM_KERNEL void scan(global float *restrict output, global float *restrict stat
 }
 
 // The norm of each head, times sigmoid(gate), or silu(gate). Grid: (rows, teams per row).
-TEAM_KERNEL void finish(global float *floats, global uint *rounded, global const float *input,
+TEAM_KERNEL void finish(FORMS, global const float *input,
                         global const float *gate, global const float *weights, global const uint *live,
                         uint spans, uint gate_stride, uint with_silu, float epsilon) {
     if (GRID(0) >= *live) return;
@@ -244,6 +244,6 @@ TEAM_KERNEL void finish(global float *floats, global uint *rounded, global const
             y.part[p] = x[vec_of(span, p)] * scale * CONST_VECS(weights)[vec_of(within, p)] * sigmoid(z);
             if (with_silu) y.part[p] *= z;
         }
-        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+        store_span(floats, rounded, halves, GRID(0) * spans + span, mine, y);
     }
 }

@@ -15,13 +15,7 @@ TEAM_KERNEL void embed(global float *output, global const uchar *matrix, global 
         for (uint i = 0; i < 32; i++) out[i] = gain * weight(block, i);
 #else
         Codes c = codes_of(block, span % BLOCK_SPANS);
-        EACH_WORD(i) {
-            float4 weights = c.scale[i / 4 % SCALES] * CONVERT(as_char4(c.codes[i]), float4);
-#ifndef SIGNED_CODES
-            weights -= c.offset[i / 4 % SCALES];
-#endif
-            ((global float4 *)out)[i] = gain * weights;
-        }
+        EACH_WORD(i) ((global float4 *)out)[i] = gain * weights_of(&c, i);
 #endif
     }
 }

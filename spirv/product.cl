@@ -23,28 +23,12 @@ KERNEL void product(global float *restrict output, global const uchar *restrict 
                     global const Job *restrict jobs, global const ulong *restrict slots,
                     uint offset, uint fan_out, uint tiles, uint blocks, uint output_stride,
                     uint team_tiles, uint slices) {
-    uint count, first_row = GRID(1) * DENSE_ROWS;
-    if (jobs) {
-        count = jobs[GRID(1)].count;
-        if (!count) return;
-        ulong slot = slots[jobs[GRID(1)].expert];
-        if (!slot) return;
-        matrix = (global const uchar *)(slot + offset);
-    } else {
-        if (first_row >= *live) return;
-        count = SMALLER(*live - first_row, DENSE_ROWS);
-    }
+    global const Job *job = jobs ? job_at(jobs, GRID(1), DENSE_ROWS) : 0;
+    uint count = rows_of_job(&matrix, job, slots, offset, live, DENSE_ROWS);
+    if (!count) return;
+#define OUTPUT_ROW(r) (job ? job->pairs[r] : GRID(1) * DENSE_ROWS + (r))
 
 #ifdef CPU
-    // The first job of a batch does the work of all: dense rows, or consecutive jobs of one expert.
-    if (ROWS > 1 && jobs) {
-        global const Job *job = jobs + GRID(1), *first = job, *end = jobs + GRID_SIZE(1);
-        while (first > jobs && first[-1].expert == job->expert) first--;
-        if ((job - first) % (BATCH_ROWS / JOB_ROWS)) return;
-        for (job++; count < BATCH_ROWS && job < end && job->count && job->expert == first->expert; job++)
-            count += job->count;
-    }
-#define OUTPUT_ROW(r) (jobs ? jobs[GRID(1) + (r) / JOB_ROWS].pairs[(r) % JOB_ROWS] : first_row + (r))
     uint starts[BATCH_ROWS];
     ROLLED for (uint r = 0; r < divide_up(count, GROUP) * GROUP; r++) starts[r] = INPUT_START(r);
 
@@ -57,7 +41,6 @@ KERNEL void product(global float *restrict output, global const uchar *restrict 
             AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile] = sums[r];
     }
 #else
-#define OUTPUT_ROW(r) (jobs ? jobs[GRID(1)].pairs[r] : first_row + (r))
 #define MULTIPLY(b)                                                                                \
     multiply_block(sums, block_of(bytes, blocks, b, lane), input + (b) * BLOCK_INPUT, starts, count)
     uint starts[JOB_ROWS];

@@ -28,9 +28,7 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
         ids[pair] = expert;
         total += shares[pair] = exp(logits[expert] - top);
         if (jobs) {
-            jobs[pair].expert = expert;
-            jobs[pair].count = 1;
-            jobs[pair].pairs[0] = pair;
+            jobs[pair] = (Job){expert, 1, {pair}};
         }
     }
     if (MEMBER == 0)
@@ -40,8 +38,8 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
 // Groups pairs by expert into `job_count` jobs, the unused ones empty. Grid: one team.
 // The order within an expert varies from run to run, and changes no result.
 TEAM_KERNEL void group(global Job *jobs, global const uint *ids, global const uint *live, uint experts,
-                       uint chosen, uint job_count) {
-    local uint counts[MAX_EXPERTS], places[MAX_EXPERTS + 1];  // a place is job * JOB_ROWS + row in it
+                       uint chosen, uint job_count, uint job_rows) {
+    local uint counts[MAX_EXPERTS], places[MAX_EXPERTS + 1];  // a place is job * job_rows + row in it
     uint pairs = *live * chosen;
     for (uint e = MEMBER; e < experts; e += TEAM) counts[e] = 0;
     team_sync();
@@ -50,20 +48,21 @@ TEAM_KERNEL void group(global Job *jobs, global const uint *ids, global const ui
     if (MEMBER == 0) {
         places[0] = 0;
         for (uint e = 0; e < experts; e++)
-            places[e + 1] = places[e] + divide_up(counts[e], JOB_ROWS) * JOB_ROWS;
+            places[e + 1] = places[e] + divide_up(counts[e], job_rows) * job_rows;
     }
     team_sync();
     for (uint e = MEMBER; e < experts; e += TEAM) {
-        for (uint done = 0; done < counts[e]; done += JOB_ROWS) {
-            global Job *job = jobs + (places[e] + done) / JOB_ROWS;
+        for (uint done = 0; done < counts[e]; done += job_rows) {
+            global Job *job = job_at(jobs, (places[e] + done) / job_rows, job_rows);
             job->expert = e;
-            job->count = SMALLER(counts[e] - done, JOB_ROWS);
+            job->count = SMALLER(counts[e] - done, job_rows);
         }
     }
-    for (uint j = places[experts] / JOB_ROWS + MEMBER; j < job_count; j += TEAM) jobs[j].count = 0;
+    for (uint j = places[experts] / job_rows + MEMBER; j < job_count; j += TEAM)
+        job_at(jobs, j, job_rows)->count = 0;
     team_sync();
     for (uint pair = MEMBER; pair < pairs; pair += TEAM) {
         uint place = local_add(&places[ids[pair]], 1);
-        jobs[place / JOB_ROWS].pairs[place % JOB_ROWS] = pair;
+        job_at(jobs, place / job_rows, job_rows)->pairs[place % job_rows] = pair;
     }
 }

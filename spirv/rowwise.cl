@@ -27,7 +27,7 @@ INLINE Vec sum_terms(global const float *terms, global const float *shares, uint
 
 // RMS norm of each stream. With `terms`, it first does to its input what `add` does.
 // Grid: (rows, 1, streams).
-TEAM_KERNEL void norm(global float *floats, global uint *rounded, global float *input,
+TEAM_KERNEL void norm(FORMS, global float *input,
                       global const float *weights, BRANCH_POINTERS, global const uint *live, uint spans,
                       float epsilon, BRANCH_NUMBERS) {
     TEAM_SPACE(space);
@@ -45,7 +45,7 @@ TEAM_KERNEL void norm(global float *floats, global uint *rounded, global float *
     EACH_SPAN(span, mine, spans, 0, 1) {
         Share y;
         EACH_PART(p) y.part[p] = x[vec_of(span, p)] * scale * CONST_VECS(weights)[vec_of(span, p)];
-        store_span(floats, rounded, start + span, mine, y);
+        store_span(floats, rounded, halves, start + span, mine, y);
     }
 }
 
@@ -60,7 +60,7 @@ TEAM_KERNEL void add(global float *target, BRANCH_POINTERS, global const uint *l
 }
 
 // silu(gain * gate) * up, of which either factor may be absent. Each row of the window has `fan_out` here.
-TEAM_KERNEL void swiglu(global float *floats, global uint *rounded, global const float *gate,
+TEAM_KERNEL void swiglu(FORMS, global const float *gate,
                         global const float *up, global const uint *live, uint fan_out, uint spans,
                         uint stride, float gain) {
     if (GRID(0) >= *live * fan_out) return;
@@ -71,12 +71,12 @@ TEAM_KERNEL void swiglu(global float *floats, global uint *rounded, global const
             y.part[p] = gate ? silu(gain * CONST_VECS(gate + start)[vec_of(span, p)]) : 1;
             if (up) y.part[p] *= CONST_VECS(up + start)[vec_of(span, p)];
         }
-        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+        store_span(floats, rounded, halves, GRID(0) * spans + span, mine, y);
     }
 }
 
 // The mean over streams of sigmoid(gates) * input.
-TEAM_KERNEL void mix_streams(global float *floats, global uint *rounded, global const float *input,
+TEAM_KERNEL void mix_streams(FORMS, global const float *input,
                              global const float *gates, global const uint *live, uint spans, uint streams) {
     if (GRID(0) >= *live) return;
     ulong start = (ulong)GRID(0) * streams * spans * SPAN;
@@ -90,7 +90,7 @@ TEAM_KERNEL void mix_streams(global float *floats, global uint *rounded, global 
             }
             y.part[p] = sum * (1.0f / streams);
         }
-        store_span(floats, rounded, GRID(0) * spans + span, mine, y);
+        store_span(floats, rounded, halves, GRID(0) * spans + span, mine, y);
     }
 }
 

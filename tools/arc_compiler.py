@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from strata.ze.module import LARGE_REGISTERS
 from strata.ze.spirv import constant_ids
 from tools import toolchain
 
@@ -37,17 +38,18 @@ class Compiled:
 
 
 def compile_module(
-    spirv: bytes, constants: Sequence[int], device: str, cache: Path = CACHE
+    spirv: bytes, constants: Sequence[int], device: str, cache: Path = CACHE, *, large_registers: bool = False
 ) -> dict[str, Compiled]:
     """`device` is ocloc's name for a chip. The disassembly stays in `cache`, where a rerun finds it."""
     declared = constant_ids(spirv)
     lines = "".join(f"{key}: {value}\n" for key, value in enumerate(constants) if key in declared)
-    key = hashlib.sha256(spirv + f"{lines} {device} {toolchain.ocloc_version()}".encode()).hexdigest()
+    flags = f"-options {LARGE_REGISTERS.decode()}" if large_registers else ""
+    key = hashlib.sha256(spirv + f"{lines} {device}{flags} {toolchain.ocloc_version()}".encode()).hexdigest()
     folder = cache / key[:24]
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as name:
-            _disassemble(Path(name), spirv, lines, device)
+            _disassemble(Path(name), spirv, lines, device, flags)
             try:
                 Path(name, "dump").rename(folder)
             except OSError:
@@ -56,11 +58,11 @@ def compile_module(
     return _read(folder)
 
 
-def _disassemble(scratch: Path, spirv: bytes, constants: str, device: str) -> None:
+def _disassemble(scratch: Path, spirv: bytes, constants: str, device: str, flags: str) -> None:
     (scratch / "module.spv").write_bytes(spirv)
     (scratch / "constants").write_text(constants)
     specialise = "-spec_const constants" if constants else ""
-    source = f"-spirv_input -file module.spv {specialise}"
+    source = f"-spirv_input -file module.spv {specialise} {flags}"
     _ocloc(scratch, f"compile {source} -device {device} -output module -output_no_suffix")
     _ocloc(scratch, f"disasm -file module.bin -device {device} -dump dump")
 

@@ -1,6 +1,7 @@
 """Builds spirv/*.cl into spirv/built. Needs Debian's clang-15, llvm-15, llvm-spirv-15 and spirv-tools.
 
 Each source gives a CPU and a GPU module; one that includes weights.h gives them once per decoder.
+One that includes tile.h gives a module for each width of XMX instead.
 """
 
 import argparse
@@ -33,6 +34,7 @@ _TO_SPIRV = (
     "--spirv-ext=+SPV_KHR_integer_dot_product,+SPV_INTEL_subgroups,"
     "+SPV_INTEL_unstructured_loop_controls -o -",
 )
+_SHAPES = {"cpu": "-DCPU", "gpu": "-DARC", "xmx8": "-DARC -DSUB_GROUP=8", "xmx16": "-DARC", "library": ""}
 _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
 _TO_PTX = (
     f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes "
@@ -48,7 +50,7 @@ _PLAIN_ASSEMBLY = re.compile(rb'( asm ".*\)) #\d+')
 class Module:
     source: Path
     decoder: Path | None
-    shape: str  # "cpu" or "gpu"
+    shape: str  # a key of _SHAPES
 
     @property
     def name(self) -> str:
@@ -73,7 +75,7 @@ class Module:
 
     def spirv(self) -> bytes:
         front, *rest = _TO_SPIRV
-        code = self._compile(f"-D{'CPU' if self.shape == 'cpu' else 'ARC'} {front}")
+        code = self._compile(f"{_SHAPES[self.shape]} {front}")
         for command in rest:
             code = self._run(command, code)
         self._run("spirv-val -", code)
@@ -100,7 +102,7 @@ class Module:
         decoder = f"-DTYPE=<{self.decoder.name}>" if self.decoder else ""
         if self._codebook_type:
             decoder += f" -DCODEBOOK={','.join(map(hex, codebooks.codebook(self._codebook_type)))}"
-        return self._run(f"{_CLANG} {flags} {decoder} {self.source.name} -o -", b"")
+        return self._run(f"{_CLANG} {flags} {decoder} {self.source.relative_to(SOURCES)} -o -", b"")
 
     def _run(self, command: str, given: bytes) -> bytes:
         done = subprocess.run(command.split(), input=given, cwd=SOURCES, capture_output=True, timeout=300)
@@ -121,8 +123,10 @@ def modules() -> list[Module]:
         Module(source, decoder, shape)
         for source in sorted(SOURCES.glob("*.cl"))
         for decoder in (decoders if SOURCES / "include/weights.h" in _included(source) else [None])
-        for shape in ("cpu", "gpu")
-    ]
+        for shape in (
+            ("xmx8", "xmx16") if SOURCES / "include/tile.h" in _included(source) else ("cpu", "gpu")
+        )
+    ] + [Module(SOURCES / "emulation/xmx.cl", None, "library")]
 
 
 def stale() -> list[Module]:
@@ -142,7 +146,7 @@ def _build(pool: ThreadPoolExecutor) -> None:
 
 
 def _build_ptx(pool: ThreadPoolExecutor) -> None:
-    every = [module for module in modules() if module.shape == "gpu"]
+    every = [module for module in modules() if module.shape in ("gpu", "xmx16")]
     for orphan in set(BUILT.glob("*.ptx")) - {module.ptx_path for module in every}:
         orphan.unlink()
     wanted = [module for module in every if not module.ptx_is_fresh()]

@@ -18,6 +18,7 @@ from pathlib import Path
 from strata._paths import SPIRV_DIR
 from strata.bridge.reflect import Reflection, Signature
 from strata.bridge.sim.cards import CARDS, Card
+from strata.ops.catalogue import needs_large_registers
 from strata.weights.types import BY_NAME
 from tools import toolchain
 from tools.arc_compiler import CACHE, Compiled, CompileError, compile_module
@@ -65,7 +66,13 @@ def builds(paths: Sequence[Path]) -> Iterator[Build]:
 def check(build: Build, cache: Path = CACHE) -> Report:
     spirv = build.path.read_bytes()
     try:
-        compiled = compile_module(spirv, build.constants, CHIPS[build.card], cache)
+        compiled = compile_module(
+            spirv,
+            build.constants,
+            CHIPS[build.card],
+            cache,
+            large_registers=needs_large_registers(build.path.name),
+        )
     except CompileError as error:
         return Report(faults=[f"{build}: {error}"])
     report = Report()
@@ -118,7 +125,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="only modules whose names contain this")
     parser.add_argument("-v", "--verbose", action="store_true", help="describe each kernel's machine code")
     options = parser.parse_args()
-    every = [path for path in sorted(SPIRV_DIR.glob("*.spv")) if not path.stem.endswith(".cpu")]
+    every = [path for path in sorted(SPIRV_DIR.glob("*.spv")) if not path.stem.endswith((".cpu", ".library"))]
     for name in options.names:
         if not any(name in path.name for path in every):
             sys.exit(f"no GPU module's name contains {name!r}: see spirv/built")

@@ -16,7 +16,7 @@ FUNCTIONS = """
     zeInit zeInitDrivers zeDriverGet zeDriverGetApiVersion zeDriverGetProperties
     zeDriverGetExtensionProperties zeDriverGetLastErrorDescription
     zeDeviceGet zeDeviceGetProperties zeDeviceGetComputeProperties zeDeviceGetMemoryProperties
-    zeDeviceGetCommandQueueGroupProperties zeDeviceGetStatus
+    zeDeviceGetCommandQueueGroupProperties zeDeviceGetModuleProperties zeDeviceGetStatus
     zeContextCreate zeContextDestroy
     zeMemAllocDevice zeMemAllocHost zeMemFree
     zeModuleCreate zeModuleDestroy zeModuleGetNativeBinary zeModuleBuildLogGetString zeModuleBuildLogDestroy

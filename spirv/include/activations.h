@@ -1,5 +1,5 @@
-// Inputs of matrix products. A producer stores each span of 32 values twice: as floats, for float
-// weights, and rounded to 8 bits with one scale, for quantised weights.
+// Inputs of matrix products. A producer stores each span of 32 values in the forms that have a reader:
+// floats for float weights, 8 bits with one scale for quantised weights, and fp16 for matrix engines.
 #pragma once
 #include "team.h"
 
@@ -38,8 +38,17 @@ INLINE uint vec_of(uint span, uint part) { return span * (SPAN / VEC) + MEMBER %
 // Adding this leaves a float's nearest integer, in two's complement, in its low bits.
 #define ROUNDER 12582912.0f
 
+#define FORMS global float *floats, global uint *rounded, global ushort *halves
+
 // `span` counts through all rows.
-INLINE void store_span(global float *floats, global uint *rounded, uint span, bool mine, Share values) {
+INLINE void store_span(FORMS, uint span, bool mine, Share values) {
+    if (floats && mine) EACH_PART(p) AS_VECS(floats)[vec_of(span, p)] = values.part[p];
+    if (halves && mine) EACH_PART(p) {
+        Vec x = values.part[p];  // beyond fp16's range it saturates, and NaN stays NaN
+        ((global HalfVec *)halves)[vec_of(span, p)] = to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x);
+    }
+    if (!rounded) return;
+
     Vec magnitude = fabs(values.part[0]);
     EACH_PART(p) magnitude = LARGER(fabs(values.part[p]), magnitude);
     float largest = lanes_max(max_of(magnitude), SPAN_LANES);
@@ -51,7 +60,6 @@ INLINE void store_span(global float *floats, global uint *rounded, uint span, bo
         Vec shifted = values.part[p] * inverse + ROUNDER;
         codes[p] = __builtin_astype(shifted, UintVec);
         sums[p] = sum_of(shifted - ROUNDER);
-        if (mine) AS_VECS(floats)[vec_of(span, p)] = values.part[p];
     }
 
     global uint *words = rounded + (ulong)span * SPAN_WORDS;

@@ -2,7 +2,11 @@
 #pragma once
 #include "target_spirv.h"
 
+#ifndef SUB_GROUP  // the A770's XMX needs 8
 #define SUB_GROUP 16
+#endif
+#define SUB_GROUP_ID get_sub_group_id()
+#define LANE get_sub_group_local_id()
 #define KERNEL kernel __attribute__((intel_reqd_sub_group_size(SUB_GROUP)))
 
 uint __attribute__((overloadable, convergent)) intel_sub_group_shuffle_xor(uint value, uint mask);
@@ -15,11 +19,18 @@ INLINE uint shuffle_xor(uint value, uint mask) { return intel_sub_group_shuffle_
 INLINE int dot4(uint a, uint b, int sum) { return sum + dot(as_char4(a), as_char4(b)); }
 
 // A run is 16 neighbouring members. Told so, the compiler keeps what they share in one register.
-#define RUN get_sub_group_id()
-#define RUN_LANE get_sub_group_local_id()
+#define RUN (SUB_GROUP_ID / (16 / SUB_GROUP))
+#define RUN_LANE (SUB_GROUP_ID % (16 / SUB_GROUP) * SUB_GROUP + LANE)
 
 // words[RUN_LANE], for an address that the whole run shares. Nothing writes there meanwhile.
 INLINE uint run_word(global const uint *words) { return intel_sub_group_block_read(words); }
+
+INLINE float4 from_bytes(uint word) { return CONVERT(as_char4(word), float4); }
+INLINE uint half_pair(float2 v) { return as_uint(CONVERT(v, half2)); }
+
+// Level Zero has no way to start a launch ahead of its barrier, and no prefetch that every card obeys.
+INLINE void fetch_early(global const void *address) {}
+INLINE void await_inputs(void) {}
 
 INLINE void team_sync(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 

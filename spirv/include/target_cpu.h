@@ -22,6 +22,9 @@ void llvm_prefetch(global const char *, int, int, int) __asm("llvm.prefetch.p1i8
 // Asks for a cache line that will be read soon. The address need not be valid.
 INLINE void fetch_early(global const void *address) { llvm_prefetch(address, 0, 3, 1); }
 
+INLINE float4 from_bytes(uint word) { return CONVERT(as_char4(word), float4); }
+
+INLINE void await_inputs(void) {}
 INLINE void team_sync(void) {}
 
 INLINE uint local_add(local uint *counter, uint amount) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #define SUB_GROUP 32
+#define SUB_GROUP_ID ((uint)__nvvm_read_ptx_sreg_tid_x() / 32)
+#define LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 32)
 #define KERNEL kernel
 
 // The driver replaces the number after the comment before it compiles the PTX.
@@ -53,6 +55,27 @@ OVERLOAD ushort to_half(float value) {
 #define ON_FOUR(name, v) name(v.x), name(v.y), name(v.z), name(v.w)
 OVERLOAD float4 from_half(ushort4 v) { return (float4)(ON_FOUR(from_half, v)); }
 OVERLOAD ushort4 to_half(float4 v) { return (ushort4)(ON_FOUR(to_half, v)); }
+
+INLINE uint half_pair(float2 v) {
+    uint bits;
+    __asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(v.x), "f"(v.y));
+    return bits;
+}
+
+// Four signed bytes. Conversion is slow, so each is put in the low bits of the float 2^23.
+INLINE float4 from_bytes(uint word) {
+    uint4 floats;
+    UNROLL for (uint i = 0; i < 4; i++) floats[i] = __nvvm_prmt(word ^ 0x80808080u, 0x4b000000, 0x7650 + i);
+    return as_float4(floats) - (0x1p23f + 128);
+}
+
+// Asks for 128 bytes that will be read soon.
+INLINE void fetch_early(global const void *address) {
+    __asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+// The driver may start a launch ahead of its barrier, up to this point. Until then, read only constants.
+INLINE void await_inputs(void) { __asm volatile("// await inputs" : : : "memory"); }
 
 INLINE void team_sync(void) { __syncthreads(); }
 

@@ -108,6 +108,17 @@ INLINE Codes codes_of(Block block, uint span) {
 #endif
     return c;
 }
+
+#if !defined(WHOLE_TILE) || !defined(CPU)
+// The four weights of word `i`.
+INLINE float4 weights_of(Codes *c, uint i) {
+#ifdef SIGNED_CODES
+    return c->scale[i / 4 % SCALES] * from_bytes(c->codes[i]);
+#else
+    return fma((float4)c->scale[i / 4 % SCALES], from_bytes(c->codes[i]), (float4)-c->offset[i / 4 % SCALES]);
+#endif
+}
+#endif
 #endif
 
 INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint blocks) {

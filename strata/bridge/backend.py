@@ -50,6 +50,7 @@ class Properties:
     compute_units: int
     queue_groups: tuple[QueueGroup, ...]  # by ordinal
     max_group_counts: tuple[int, int, int] = (0xFFFFFFFF, 0xFFFFFFFF, 0xFFFFFFFF)
+    matrix_engines: bool = False
 
 
 @dataclasses.dataclass(eq=False)

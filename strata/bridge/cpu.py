@@ -57,10 +57,12 @@ class CpuBackend:
     def free(self, allocation: Allocation) -> None:
         self._mappings.pop(allocation.address, None)
 
-    def build(self, spirv: bytes, constants: Mapping[int, int], optimise: bool = True) -> Program:
+    def build(
+        self, spirv: bytes, constants: Mapping[int, int], optimise: bool = True, library: bytes | None = None
+    ) -> Program:
         if _ISA_CONSTANT in constant_ids(spirv):
             constants = {**constants, _ISA_CONSTANT: self._isa}
-        return self._runtime.build(spirv, constants, optimise)
+        return self._runtime.build(spirv, constants, optimise, library)
 
     def load(self, binary: bytes) -> Program:
         return self._runtime.load(binary)

@@ -51,6 +51,7 @@ class CudaBackend:
                 QueueGroup(compute=False, queues=1, max_fill_pattern=1),
             ),
             max_group_counts=(grid_x, grid_y, grid_z),
+            matrix_engines=True,
         )
 
     def allocate(self, nbytes: int, alignment: int, host: bool) -> int:

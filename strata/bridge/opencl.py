@@ -112,11 +112,30 @@ class Runtime:
         """An in-order queue."""
         return self.create("clCreateCommandQueueWithProperties", self._context, self._device, None)
 
-    def build(self, spirv: bytes, constants: Mapping[int, int], optimise: bool = True) -> "Program":
+    def build(
+        self, spirv: bytes, constants: Mapping[int, int], optimise: bool = True, library: bytes | None = None
+    ) -> "Program":
+        """`library` is SPIR-V that defines what the module imports."""
         handle = self.create("clCreateProgramWithIL", self._context, spirv, c_size_t(len(spirv)))
         for key, value in constants.items():
             self.call("clSetProgramSpecializationConstant", handle, key, c_size_t(4), byref(c_uint32(value)))
-        return self._finish(handle, b"" if optimise else b"-cl-opt-disable")
+        options = b"" if optimise else b"-cl-opt-disable"
+        if library is None:
+            return self._finish(handle, options)
+        parts = handle, self.create("clCreateProgramWithIL", self._context, library, c_size_t(len(library)))
+        device = byref(self._device)
+        try:
+            for part in parts:
+                self.call("clCompileProgram", part, 1, device, options, 0, None, None, None, None)
+            self.cl.clLinkProgram.restype, status = c_void_p, c_int32()
+            handles = (c_void_p * 2)(*parts)
+            linked = self.cl.clLinkProgram(
+                self._context, 1, device, b"", 2, handles, None, None, byref(status)
+            )
+            return self._built(c_void_p(linked), status.value)
+        finally:
+            for part in parts:
+                self.call("clReleaseProgram", part)
 
     def load(self, binary: bytes) -> "Program":
         size, data = byref(c_size_t(len(binary))), byref(c_char_p(binary))
@@ -129,7 +148,11 @@ class Runtime:
         return _number(self.info("clGetKernelWorkGroupInfo", kernel, self._device, _KERNEL_LOCAL_MEM_SIZE))
 
     def _finish(self, program: c_void_p, options: bytes = b"") -> "Program":
-        failed = self.cl.clBuildProgram(program, 1, byref(self._device), options, None, None)
+        return self._built(
+            program, self.cl.clBuildProgram(program, 1, byref(self._device), options, None, None)
+        )
+
+    def _built(self, program: c_void_p, failed: int) -> "Program":
         log = _text(self.info("clGetProgramBuildInfo", program, self._device, _PROGRAM_BUILD_LOG))
         if failed:
             self.call("clReleaseProgram", program)

@@ -159,7 +159,7 @@ def attend(
     step.launch(
         step.target.kernel("attention", "merge", *constants),
         [step.rows, teams_per_row(step, y.spans)],
-        [y.floats, y.rounded],
+        y.forms,
         [sums, stats, gated.floats.skip(4 * heads.size) if gated else None, places.rows, step.live],
         *(heads.count, splits, kept, gated.stride if gated else 0),
     )

@@ -26,6 +26,7 @@ _GPU_TEAMS = {
     "logits": 64,
     "pack": 256,
     "product": 256,
+    "product_xmx": 128,
     "rotary": 64,
     "route": 64,
     "rowwise": 256,
@@ -39,14 +40,27 @@ class Target:
 
     shape: Literal["cpu", "gpu"]
     units: int  # threads, Xe-cores or multiprocessors
+    xmx: int = 0  # the sub-group width of the modules for its matrix engines, if it has any
+    distrusted: frozenset[str] = frozenset()  # fast sources whose kernels failed their trial on it
 
     @property
     def cpu(self) -> bool:
         return self.shape == "cpu"
 
+    def trusts(self, source: str) -> bool:
+        """Whether to use a fast source's kernels rather than the plain ones."""
+        able = bool(self.xmx) if source.endswith("_xmx") else not self.cpu
+        return able and source not in self.distrusted
+
     def team(self, source: str) -> int:
         return 1 if self.cpu else _GPU_TEAMS[source]
 
     def kernel(self, source: str, name: str, *constants: int, weights: str | None = None) -> KernelId:
-        module = ".".join([source, *([weights.lower()] if weights else []), self.shape])
-        return KernelId(module, name, constants, indirect=source == "product")
+        shape = f"xmx{self.xmx}" if source.endswith("_xmx") else self.shape
+        module = ".".join([source, *([weights.lower()] if weights else []), shape])
+        return KernelId(module, name, constants, indirect=source.startswith("product"))
+
+
+def needs_large_registers(module: str) -> bool:
+    """Tiles of sums fill the usual register file by themselves."""
+    return "_xmx." in module

@@ -84,7 +84,7 @@ def gated_norm(
     step.launch(
         _kernel(step, "finish", heads),
         [step.rows, teams_per_row(step, x.spans)],
-        [y.floats, y.rounded],
+        y.forms,
         [x.floats, gate.floats, weights.storage.at(), step.live],
         *(x.spans, gate.stride, int(silu), epsilon),
     )

@@ -7,7 +7,7 @@ import anyio
 import anyio.to_thread
 
 from strata._paths import SPIRV_DIR
-from strata.ops.catalogue import Target
+from strata.ops.catalogue import Target, needs_large_registers
 from strata.ops.program import KernelId
 from strata.ze.device import Device
 from strata.ze.module import Kernel, Module
@@ -19,7 +19,9 @@ _Variant = tuple[str, tuple[int, ...]]  # a module's name and its constants
 
 class Kernels:
     def __init__(self, device: Device) -> None:
-        self.target = Target(device.info.kind, device.info.compute_units)
+        info = device.info
+        xmx = (8 if 8 in info.sub_group_sizes else 16) if info.matrix_engines else 0
+        self.target = Target(info.kind, info.compute_units, xmx)
         self._device = device
         self._modules: dict[_Variant, Module] = {}
 
@@ -44,4 +46,6 @@ class Kernels:
 
     def _load(self, module: str, constants: tuple[int, ...]) -> Module:
         spirv = (SPIRV_DIR / f"{module}.spv").read_bytes()
-        return self._device.load_module(spirv, dict(enumerate(constants)))
+        return self._device.load_module(
+            spirv, dict(enumerate(constants)), large_registers=needs_large_registers(module)
+        )

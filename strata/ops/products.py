@@ -12,6 +12,7 @@ from strata.ops.weights import Matrix, Slab, Stack
 # Weights that a CPU work-item streams: long enough for the prefetcher, short enough to share out.
 _CPU_RUN_BYTES = 128 << 10
 _CPU_BATCH_ROWS = 64  # BATCH_ROWS in product_cpu.h
+_XMX_ROWS = 128  # ROWS in product_xmx.cl
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
 
 
@@ -52,29 +53,50 @@ def pack_numbers(slab: Slab) -> tuple[int, ...]:
     return slab.rows, slab.blocks, slab.row_bytes // slab.blocks // 2, PACKING_QUIRKS.get(slab.type.name, 0)
 
 
+def job_rows(step: Step) -> int:
+    """The most rows that share one reading of a matrix."""
+    if _on_matrix_engines(step):
+        return _XMX_ROWS
+    return 1 if step.rows == 1 else _CPU_BATCH_ROWS if step.target.cpu else JOB_ROWS
+
+
+def _on_matrix_engines(step: Step) -> bool:
+    return step.prompt and step.target.trusts("product_xmx")
+
+
 def _multiply(step: Step, x: Rows, stack: Stack, memory: Region | None, jobs: Jobs | None) -> list[Rows]:
     *firsts, width = accumulate((slab.tiles * TILE for slab in stack.slabs), initial=0)
     output = step.new_rows("product", width, jobs.chosen if jobs else 1)
-    job_rows = 1 if step.rows == 1 else JOB_ROWS
-    job_count = jobs.count if jobs else divide_up(step.rows, _CPU_BATCH_ROWS if step.target.cpu else JOB_ROWS)
+    job_count = jobs.count if jobs else divide_up(step.rows, job_rows(step))
 
     for _, run in groupby(enumerate(stack.slabs), key=lambda entry: entry[1].type):
         indices, slabs = zip(*run, strict=True)
         slab, offset, tiles = slabs[0], stack.offsets[indices[0]], sum(slab.tiles for slab in slabs)
-        team_tiles, slices = _share_out(step, slab)
+        numbers = [offset, output.fan_out // x.fan_out, tiles, slab.blocks, width]
+        if _on_matrix_engines(step):
+            kernel = step.target.kernel("product_xmx", "product", weights=slab.type.name)
+            values, team_tiles, team = x.halves, _XMX_ROWS // TILE, None
+        else:
+            kernel = step.target.kernel(
+                "product", "product", min(job_rows(step), JOB_ROWS), weights=slab.type.name
+            )
+            team_tiles, slices = _share_out(step, slab)
+            values = x.floats if slab.type.block_weights == 1 else x.rounded
+            team = 1 if step.target.cpu else TILE * team_tiles * slices
+            numbers += [team_tiles, slices]
         step.launch(
-            step.target.kernel("product", "product", job_rows, weights=slab.type.name),
+            kernel,
             [divide_up(tiles, team_tiles), job_count],
             [output.floats.skip(4 * firsts[indices[0]])],
             [
                 memory.skip(offset) if memory else None,
-                x.floats if slab.type.block_weights == 1 else x.rounded,
+                values,
                 step.live,
                 jobs.records if jobs else None,
                 jobs.slots if jobs else None,
             ],
-            *(offset, output.fan_out // x.fan_out, tiles, slab.blocks, width, team_tiles, slices),
-            team=1 if step.target.cpu else TILE * team_tiles * slices,
+            *numbers,
+            team=team,
         )
     return [output.columns(first, slab.rows) for first, slab in zip(firsts, stack.slabs, strict=True)]
 

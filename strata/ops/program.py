@@ -1,7 +1,7 @@
 """A window's work as plain data. Nothing here touches a device, so memory can be planned first."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 
@@ -20,6 +20,7 @@ class Storage:
     nbytes: int
     kind: Kind
     contents: bytes | None = None  # what it starts with
+    optional: bool = False  # its writer takes a null pointer instead, if nothing reads it
 
     def at(self, offset: int = 0, nbytes: int | None = None) -> "Region":
         return Region(self, offset, self.nbytes - offset if nbytes is None else nbytes)
@@ -118,3 +119,21 @@ def storages(commands: Iterable[Command]) -> list[Storage]:
         regions += [command.ids] if isinstance(command, ExpertPass) else []
         regions += [region for part in transfers([command]) for region in (*part.writes, *part.reads)]
     return list(dict.fromkeys(region.storage for region in regions if region))
+
+
+def without_unread(commands: Sequence[Command]) -> list[Command]:
+    """The same program, less its writes to optional storages that nothing reads."""
+    read = {region.storage for part in transfers(commands) for region in part.reads if region}
+
+    def spare(launch: Launch) -> Launch:
+        needed = (r if r and (r.storage in read or not r.storage.optional) else None for r in launch.writes)
+        return replace(launch, writes=tuple(needed))
+
+    return [
+        replace(command, launches=tuple(map(spare, command.launches)))
+        if isinstance(command, ExpertPass)
+        else spare(command)
+        if isinstance(command, Launch)
+        else command
+        for command in commands
+    ]

@@ -7,7 +7,6 @@ ROUNDED_SPAN_BYTES = 48
 TILE = 16  # rows of a matrix that are interleaved
 PAGE = 64  # tokens in a page of the KV cache
 JOB_ROWS = 8  # rows that share one reading of a matrix
-JOB_BYTES = 4 * (2 + JOB_ROWS)
 CHUNK = 256  # logits that share one summary
 MAX_EXPERTS = 1024
 MAX_HEAD_SIZE = 256

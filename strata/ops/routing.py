@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from strata.ops.products import Jobs, project_routed
+from strata.ops.products import Jobs, job_rows, project_routed
 from strata.ops.program import Region
-from strata.ops.records import JOB_BYTES, JOB_ROWS
 from strata.ops.rowwise import swiglu
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Experts
@@ -19,11 +18,11 @@ class Route:
 
 def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
     """Each row's best experts, and a softmax over those alone."""
-    pairs = step.rows * chosen
+    pairs, rows = step.rows * chosen, job_rows(step)
     # Each expert can leave one job part full.
-    job_count = min(pairs, pairs // JOB_ROWS + experts.count)
+    job_count = min(pairs, pairs // rows + experts.count)
     ids, shares = step.scratch("expert ids", 4 * pairs), step.scratch("expert shares", 4 * pairs)
-    jobs = step.scratch("expert jobs", JOB_BYTES * job_count)
+    jobs = step.scratch("expert jobs", 4 * (2 + rows) * job_count)
     step.launch(
         step.target.kernel("route", "route"),
         [step.rows],
@@ -40,6 +39,7 @@ def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
             experts.count,
             chosen,
             job_count,
+            rows,
         )
     return Route(ids, shares, Jobs(jobs, job_count, experts.slots.at(), chosen))
 

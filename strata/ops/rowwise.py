@@ -45,7 +45,7 @@ def norm(
     step.launch(
         step.target.kernel("rowwise", "norm"),
         [step.rows, 1, streams],
-        [y.floats, y.rounded, x.floats],
+        [*y.forms, x.floats],
         [weights.storage.at(), *(branch.pointers() if branch else [None] * 5), step.live],
         *(x.spans // streams, epsilon, *(branch.numbers() if branch else [0] * 5)),
     )
@@ -89,7 +89,7 @@ def mix_streams(step: Step, x: Rows, gates: Rows, streams: int) -> Rows:
     step.launch(
         step.target.kernel("rowwise", "mix_streams"),
         [step.rows, teams_per_row(step, y.spans)],
-        [y.floats, y.rounded],
+        y.forms,
         [x.floats, gates.floats, step.live],
         *(y.spans, streams),
     )
@@ -112,7 +112,7 @@ def _activate(step: Step, like: Rows, gate: Region | None, up: Region | None, ga
     step.launch(
         step.target.kernel("rowwise", "swiglu"),
         [step.rows * like.fan_out, teams_per_row(step, like.spans)],
-        [y.floats, y.rounded],
+        y.forms,
         [gate, up, step.live],
         *(like.fan_out, like.spans, like.stride, gain),
     )

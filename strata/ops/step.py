@@ -20,13 +20,19 @@ class Rows:
     stride: int
     fan_out: int = 1
     rounded: Region | None = None  # the same in 8 bits, where they are the input of a product
+    halves: Region | None = None  # and in fp16
+
+    @property
+    def forms(self) -> list[Region | None]:
+        """As store_span in spirv/include/activations.h takes them."""
+        return [self.floats, self.rounded, self.halves]
 
     @property
     def spans(self) -> int:
         return self.width // SPAN
 
     def columns(self, first: int, width: int) -> "Rows":
-        return replace(self, floats=self.floats.skip(4 * first), width=width, rounded=None)
+        return replace(self, floats=self.floats.skip(4 * first), width=width, rounded=None, halves=None)
 
 
 class Step:
@@ -49,9 +55,13 @@ class Step:
         return Rows(self.scratch(name, 4 * self.rows * fan_out * width), width, width, fan_out)
 
     def new_input(self, name: str, width: int, fan_out: int = 1) -> Rows:
-        """Rows that a product will read."""
-        nbytes = self.rows * fan_out * width // SPAN * ROUNDED_SPAN_BYTES
-        return replace(self.new_rows(name, width, fan_out), rounded=self.scratch(f"{name}, rounded", nbytes))
+        """Rows that a product will read, in each form that one might want."""
+        spans = self.rows * fan_out * width // SPAN
+        floats, rounded, halves = (
+            Storage(name, spans * span_bytes, Kind.SCRATCH, optional=True).at()
+            for span_bytes in (4 * SPAN, ROUNDED_SPAN_BYTES, 2 * SPAN)
+        )
+        return Rows(floats, width, width, fan_out, rounded, halves)
 
     def launch(
         self,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from strata.models.architecture import Architecture
 from strata.ops.attention import Places
 from strata.ops.catalogue import Target
-from strata.ops.program import Command, Copy, ExpertPass, Kind, Lookup, Region, Storage
+from strata.ops.program import Command, Copy, ExpertPass, Kind, Lookup, Region, Storage, without_unread
 from strata.ops.records import CHOICE, JOB_ROWS, PICK, ROW, round_up
 from strata.ops.rowwise import gather
 from strata.ops.sampling import Picks, Sampling
@@ -95,7 +95,7 @@ class Programs:
         self.sampling.remember(step, places)
         model.embed(step, places, self._residual)
         model.run(step, places, self._residual, range(model.layer_count))
-        return step.commands
+        return without_unread(step.commands)
 
     def _head(self, rows: int) -> list[Command]:
         step = Step(self._target, rows, self.picks.device("live"))
@@ -103,4 +103,4 @@ class Programs:
         logits = self._model.logits(step, gather(step, self._residual, self.picks.device("rows")))
         picks = Picks(self.picks.device("records"), self.masks.at(), self.choices.at())
         self.sampling.choose(step, logits, self._model.logit_gain, picks, self.window.device("tables"))
-        return step.commands
+        return without_unread(step.commands)

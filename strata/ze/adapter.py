@@ -7,6 +7,7 @@ from typing import Literal
 
 from strata._errors import DeviceError
 from strata.ze import bindings as ze
+from strata.ze import intel
 from strata.ze.api import Api, new
 
 
@@ -24,6 +25,7 @@ class DeviceInfo:
     max_group_size: int
     local_memory_bytes: int
     compute_units: int  # threads in use on a CPU; Xe-cores or SMs on a GPU
+    matrix_engines: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,10 @@ def _describe(api: Api, handle: int) -> Adapter:
     compute = new(ze.ze_device_compute_properties_t)
     api.zeDeviceGetComputeProperties(handle, compute)
     memories = api.array(api.zeDeviceGetMemoryProperties, handle, ze.ze_device_memory_properties_t)
+    dot_products = new(intel.ze_intel_device_module_dp_exp_properties_t)
+    api.zeDeviceGetModuleProperties(
+        handle, new(ze.ze_device_module_properties_t, pNext=ctypes.addressof(dot_products))
+    )
 
     gpu = device.type == ze.ZE_DEVICE_TYPE_GPU
     version = driver.driverVersion
@@ -89,5 +95,6 @@ def _describe(api: Api, handle: int) -> Adapter:
         max_group_size=compute.maxTotalGroupSize,
         local_memory_bytes=compute.maxSharedLocalMemory,
         compute_units=device.numSlices * device.numSubslicesPerSlice,
+        matrix_engines=bool(dot_products.flags & intel.DPAS),
     )
     return Adapter(api, handle, info, bytes(device.uuid) + bytes(driver.uuid) + version.to_bytes(4))

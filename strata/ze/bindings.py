@@ -235,6 +235,26 @@ class ze_command_queue_group_properties_t(Structure):
     )
 
 
+class ze_native_kernel_uuid_t(Structure):
+    _fields_ = (("id", c_uint8 * 16),)
+
+
+class ze_device_module_properties_t(Structure):
+    STYPE = 0x5
+    _fields_ = (
+        ("stype", c_uint32),
+        ("pNext", c_void_p),
+        ("spirvVersionSupported", c_uint32),
+        ("flags", c_uint32),
+        ("fp16flags", c_uint32),
+        ("fp32flags", c_uint32),
+        ("fp64flags", c_uint32),
+        ("maxArgumentsSize", c_uint32),
+        ("printfBufferSize", c_uint32),
+        ("nativeKernelSupported", ze_native_kernel_uuid_t),
+    )
+
+
 class ze_context_desc_t(Structure):
     STYPE = 0xD
     _fields_ = (
@@ -445,6 +465,10 @@ PROTOTYPES: dict[str, tuple[type, ...]] = {
         c_void_p,  # hDevice
         POINTER(c_uint32),  # pCount
         POINTER(ze_command_queue_group_properties_t),  # pCommandQueueGroupProperties
+    ),
+    "zeDeviceGetModuleProperties": (
+        c_void_p,  # hDevice
+        POINTER(ze_device_module_properties_t),  # pModuleProperties
     ),
     "zeDeviceGetStatus": (
         c_void_p,  # hDevice

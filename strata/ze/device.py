@@ -11,7 +11,7 @@ from strata.ze.adapter import Adapter
 from strata.ze.api import new
 from strata.ze.events import Event, EventPool
 from strata.ze.memory import Buffer, HostBuffer, map_pages, view_of
-from strata.ze.module import Module
+from strata.ze.module import LARGE_REGISTERS, Module
 from strata.ze.queue import Queue
 
 _log = logging.getLogger(__name__)
@@ -81,9 +81,13 @@ class Device:
         if isinstance(buffer, HostBuffer):
             buffer.view = memoryview(b"")  # the pages go with their last view
 
-    def load_module(self, spirv: bytes, constants: Mapping[int, int]) -> Module:
+    def load_module(
+        self, spirv: bytes, constants: Mapping[int, int], *, large_registers: bool = False
+    ) -> Module:
         """Build a module with 32-bit specialisation constants. Ids that it lacks are ignored."""
-        module = Module(self._adapter, self._context, spirv, constants)
+        module = Module(
+            self._adapter, self._context, spirv, constants, LARGE_REGISTERS if large_registers else b""
+        )
         self._owned.append(module)
         return module
 

@@ -15,6 +15,7 @@ from strata.ze.spirv import constant_ids
 
 _log = logging.getLogger(__name__)
 
+LARGE_REGISTERS = b"-ze-opt-large-register-file"  # twice the registers, and half the threads
 _INDIRECT = ze.ZE_KERNEL_INDIRECT_ACCESS_FLAG_HOST | ze.ZE_KERNEL_INDIRECT_ACCESS_FLAG_DEVICE
 
 
@@ -35,14 +36,17 @@ class Kernel:
 class Module:
     """A module on one device. Building blocks, for seconds unless the result is cached."""
 
-    def __init__(self, adapter: Adapter, context: int, spirv: bytes, constants: Mapping[int, int]) -> None:
+    def __init__(
+        self, adapter: Adapter, context: int, spirv: bytes, constants: Mapping[int, int], flags: bytes
+    ) -> None:
+        self._flags = flags
         self._api = adapter.api
         self._device = adapter.handle
         self._context = context
         self._kernels: dict[tuple[str, bool], Kernel] = {}
         # A driver may refuse an id that the module does not declare.
         declared = {key: word(constants[key]).value for key in constant_ids(spirv) & constants.keys()}
-        path = module_cache.path_for(adapter.identity, spirv, declared)
+        path = module_cache.path_for(adapter.identity, spirv + flags, declared)
         if binary := module_cache.read(path):
             try:
                 self._handle = self._create(ze.ZE_MODULE_FORMAT_NATIVE, binary, {})
@@ -80,7 +84,7 @@ class Module:
             format=form,
             inputSize=len(code),
             pInputModule=ctypes.cast(ctypes.c_char_p(code), ctypes.c_void_p),
-            pBuildFlags=b"",
+            pBuildFlags=self._flags,
         )
         count = len(constants)
         values = (ctypes.c_uint32 * count)(*constants.values())

@@ -50,7 +50,7 @@ async def test_products_at_awkward_sizes(rig, rng, name):
         (20, 19, 80, 70, True),
     ]:
         slab, data = rig.slab(rng, name, outputs, width_of(name, blocks))
-        step = rig.step(rows, live, prompt)
+        step = rig.step(rows, live, prompt, xmx=False)
         x, values = rig.as_input(step, exact_in_8_bits(rng, rows, slab.columns))
         (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
         assert error(y[:live], values[:live] @ meaning(data, name).T) < FLOAT32
@@ -134,7 +134,7 @@ async def test_routed_experts(rig, rng, names, rows, live, prompt):
     # Expert 0 gets every row and expert 1 none.
     logits = rng.normal(size=(rows, count)) + np.array([9, -9, *[0] * (count - 2)])
 
-    step = rig.step(rows, live, prompt)
+    step = rig.step(rows, live, prompt, xmx=False)
     x, values = rig.as_input(step, exact_in_8_bits(rng, rows, width))
     output = run_experts(step, x, experts, route(step, given_rows(logits), experts, chosen))
     (y,) = await rig.run(step, output, others=[rig.place(experts, rng.permutation(count).tolist())])

@@ -6,6 +6,8 @@ import pytest
 
 # One of each kernel shape. On a machine with a card: STRATA_TEST_DEVICES=gpu, or cuda.
 DEVICES = os.environ.get("STRATA_TEST_DEVICES", "cpu,sim:b70").split(",")
+# Those with matrix engines. The two impersonated cards have different forms of them.
+CARDS = [name for name in DEVICES if name != "cpu"] + ["sim:a770"] * ("sim:b70" in DEVICES)
 
 
 def slow_on_sims(devices=DEVICES):

@@ -1,5 +1,6 @@
 """Runs operations on a device, outside any model."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -55,8 +56,10 @@ class Rig:
         self._reader.__exit__()
         self.device.close()
 
-    def step(self, rows, live=None, prompt=False):
-        return Step(self.target, rows, given([rows if live is None else live], np.uint32), prompt=prompt)
+    def step(self, rows, live=None, prompt=False, *, xmx=True):
+        """Without `xmx`, the device is treated as a card that has no matrix engines."""
+        target = self.target if xmx else replace(self.target, xmx=0)
+        return Step(target, rows, given([rows if live is None else live], np.uint32), prompt=prompt)
 
     def slab(self, rng, name, rows, columns, experts=1):
         """Random weights in a file, at an offset that no page starts at, and their values."""

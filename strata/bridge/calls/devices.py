@@ -14,6 +14,7 @@ from strata.bridge.calls.state import (
     to_list,
 )
 from strata.ze import bindings as ze
+from strata.ze import intel
 
 
 class DeviceCalls:
@@ -75,6 +76,12 @@ class DeviceCalls:
         struct.maxSharedLocalMemory = properties.local_memory_bytes
         struct.numSubGroupSizes = len(properties.sub_group_sizes)
         struct.subGroupSizes[: struct.numSubGroupSizes] = properties.sub_group_sizes
+
+    def zeDeviceGetModuleProperties(self, device: Handle, out: Pointer) -> None:
+        self._state.get(device, DeviceObject)
+        if extension := checked(out, extensible=True).pNext:
+            kind = ctypes.POINTER(intel.ze_intel_device_module_dp_exp_properties_t)
+            checked(ctypes.cast(extension, kind)).flags = intel.DPAS * self._properties.matrix_engines
 
     def zeDeviceGetMemoryProperties(self, device: Handle, count: Pointer, out: Pointer) -> None:
         self._state.get(device, DeviceObject)

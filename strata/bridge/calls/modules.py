@@ -20,6 +20,7 @@ from strata.bridge.calls.state import (
 )
 from strata.bridge.reflect import Reflection, Signature
 from strata.ze import bindings as ze
+from strata.ze.module import LARGE_REGISTERS
 from strata.ze.spirv import constant_ids
 
 
@@ -64,8 +65,8 @@ class ModuleCalls:
         owner = state.get(context, Context)
         state.get(device, DeviceObject)
         struct = checked(desc)
-        if struct.pBuildFlags:
-            raise unsupported("build flags")
+        if struct.pBuildFlags not in (None, b"", LARGE_REGISTERS):  # a backend has no such choice to make
+            raise unsupported("other build flags")
         log = BuildLog()
         if log_out:
             log_out[0] = state.add(log)

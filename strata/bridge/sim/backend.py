@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from strata._paths import SPIRV_DIR
 from strata.bridge.backend import Allocation, BuildError, Command, Launch, QueueGroup, Wait, ZeError
 from strata.bridge.cpu import CpuBackend
 from strata.bridge.opencl import Program
@@ -51,6 +52,7 @@ class SimBackend:
     def __init__(self, card: Card, threads: int | None = None) -> None:
         self._card = card
         self._cpu = CpuBackend(threads)
+        self._emulation = (SPIRV_DIR / "xmx.library.spv").read_bytes()
         self._engines = Engines()
         self._mappings: dict[int, memoryview] = {}
         self._used_bytes = 0  # of the card's memory
@@ -88,7 +90,8 @@ class SimBackend:
     def build(self, spirv: bytes, constants: Mapping[int, int]) -> SimProgram:
         reflection = Reflection(spirv)
         self._check_module(reflection)
-        inner = self._cpu.build(spirv, constants, self._optimise)
+        xmx = any(kernel.uses_xmx for kernel in reflection.kernels.values())
+        inner = self._cpu.build(spirv, constants, self._optimise, self._emulation if xmx else None)
         # The runtime makes sub-groups from vector lanes. Where it gives up, only its log tells.
         for name in re.findall(r'Kernel "(\w+)" was not vectorized', inner.log):
             if reflection.kernels[name].crosses_lanes:

@@ -39,6 +39,7 @@ class Card:
                 QueueGroup(compute=True, queues=1, max_fill_pattern=128),
                 QueueGroup(compute=False, queues=1, max_fill_pattern=self.copy_fill_pattern),
             ),
+            matrix_engines=True,
         )
 
 

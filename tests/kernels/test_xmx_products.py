@@ -1,0 +1,67 @@
+"""Products on matrix engines, against float64 on the same operands rounded to fp16."""
+
+import numpy as np
+import pytest
+
+from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.products import project, project_routed
+from strata.ops.routing import route
+from strata.ops.rowwise import as_input
+from strata.ops.weights import Experts
+from strata.weights.types import BY_NAME
+from tests.support.blocks import meaning
+from tests.support.devices import CARDS
+from tests.support.rig import Rig, error, given_rows
+
+FLOAT32 = 1e-5
+QUICK = ("F16", "Q4_K", "IQ2_S")
+
+
+@pytest.fixture(scope="module", params=CARDS)
+def rig(request, tmp_path_factory):
+    rig = Rig(request.param, tmp_path_factory.mktemp("weights"))
+    yield rig
+    rig.close()
+
+
+def halved(values):
+    return values.astype(np.float16).astype(np.float64)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.verify) for name in WEIGHT_TYPES]
+)
+async def test_dense_at_awkward_sizes(rig, rng, name):
+    for outputs, blocks, rows, live in [(37, 1, 21, 1), (20, 19, 80, 70), (149, 3, 300, 243)]:
+        slab, data = rig.slab(rng, name, outputs, blocks * max(BY_NAME[name].block_weights, 32))
+        values = rng.standard_normal((rows, slab.columns), np.float32)
+        step = rig.step(rows, live, prompt=True)
+        (y,) = await rig.run(step, *project(step, as_input(step, given_rows(values)), rig.matrix(slab)))
+        assert "xmx" in step.commands[-1].kernel.module
+        assert error(y[:live], halved(values[:live]) @ halved(meaning(data, name)).T) < FLOAT32
+
+
+async def test_grouped_experts(rig, rng):
+    count, chosen, rows, live = 7, 2, 150, 141
+    slab, data = rig.slab(rng, "Q4_K", 40, 256, count)
+    experts = Experts(0, count, slab, slab, slab)
+    # Expert 0 gets more rows than one job holds, and expert 1 none.
+    logits = rng.normal(size=(rows, count)) + np.array([9, -9, *[0] * (count - 2)])
+    values = rng.standard_normal((rows, 256), np.float32)
+
+    step = rig.step(rows, live, prompt=True)
+    jobs = route(step, given_rows(logits), experts, chosen).jobs
+    (output,) = project_routed(step, as_input(step, given_rows(values)), experts.down, jobs)
+    (y,) = await rig.run(step, output, others=[rig.place(experts, rng.permutation(count).tolist())])
+
+    weights = halved(meaning(data, "Q4_K")).reshape(count, 40, 256)[np.argsort(-logits)[:live, :chosen]]
+    expected = np.einsum("rcok,rk->rco", weights, halved(values[:live])).reshape(-1, 40)
+    assert error(y[: live * chosen], expected) < FLOAT32
+
+
+async def test_inputs_beyond_fp16_saturate(rig, rng):
+    slab, data = rig.slab(rng, "F16", 16, 64)
+    values = rng.standard_normal((5, 64), np.float32) * 1e5
+    step = rig.step(5, prompt=True)
+    (y,) = await rig.run(step, *project(step, as_input(step, given_rows(values)), rig.matrix(slab)))
+    assert error(y, halved(values.clip(-65504, 65504)) @ meaning(data, "F16").T) < FLOAT32
