@@ -19,6 +19,7 @@ from strata._types import (
     Done,
     Event,
     Generation,
+    KernelTiming,
     LoadProgress,
     ModelInfo,
     PromptToken,
@@ -26,6 +27,7 @@ from strata._types import (
     Started,
     Status,
     Token,
+    WindowTiming,
 )
 from strata.engine.api import Engine
 
@@ -39,6 +41,7 @@ __all__ = [
     "Engine",
     "Event",
     "Generation",
+    "KernelTiming",
     "LoadProgress",
     "ModelError",
     "ModelInfo",
@@ -51,6 +54,7 @@ __all__ = [
     "StrataError",
     "Token",
     "WindowTimeoutError",
+    "WindowTiming",
     "WorkerDiedError",
 ]
 

@@ -28,6 +28,7 @@ FUNCTIONS = """
     zeCommandQueueCreate zeCommandQueueDestroy zeCommandQueueExecuteCommandLists
     zeFenceCreate zeFenceDestroy zeFenceQueryStatus zeFenceReset
     zeEventPoolCreate zeEventPoolDestroy zeEventCreate zeEventDestroy zeEventQueryStatus zeEventHostReset
+    zeEventQueryKernelTimestamp
 """
 # Reached only through pNext, so no prototype names them.
 EXTENSION_STRUCTS = "ze_external_memmap_sysmem_ext_desc_t"
@@ -36,6 +37,7 @@ ENUMS = """
     ze_command_queue_group_property_flag_t ze_command_queue_mode_t ze_event_pool_flag_t
     ze_event_scope_flag_t ze_module_format_t ze_kernel_indirect_access_flag_t
 """
+STRUCTURE_TYPES = "ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2"  # second names for a structure
 STRINGS = "ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME"
 
 SCALARS = {
@@ -133,6 +135,7 @@ def generate(text: str) -> str:
         "",
         f"ZE_API_VERSION_CURRENT = 0x{major << 16 | minor:X}",
         *(f"{name} = b{header.defines[name]}" for name in STRINGS.split()),
+        *(f"{name} = 0x{header.members('ze_structure_type_t')[name]:X}" for name in STRUCTURE_TYPES.split()),
     ]
     for enum in ENUMS.split():
         preamble += ["", f"# {enum}"]

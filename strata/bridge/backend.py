@@ -50,6 +50,8 @@ class Properties:
     compute_units: int
     queue_groups: tuple[QueueGroup, ...]  # by ordinal
     max_group_counts: tuple[int, int, int] = (0xFFFFFFFF, 0xFFFFFFFF, 0xFFFFFFFF)
+    ticks_per_second: int = 10**9  # of timestamps, which wrap
+    tick_bits: int = 64
     matrix_engines: bool = False
 
 
@@ -78,6 +80,7 @@ class Launch:
     group_size: tuple[int, int, int]
     arguments: tuple[Span | bytes | None, ...]  # a pointer, a value, or a null pointer
     indirect: int  # ze_kernel_indirect_access_flags_t
+    timer: Any = None  # as the backend's `new_timer` returned it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +98,7 @@ class Fill:
 @dataclasses.dataclass(frozen=True)
 class Barrier:
     signal: Any  # as the backend's `new_event` returned it, or None
+    timer: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +119,15 @@ class Program(Protocol):
 class Event(Protocol):
     def signalled(self) -> bool:
         """False until a barrier has signalled it, and again after `reset`. Never blocks."""
+
+    def reset(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Timer(Protocol):
+    def nanoseconds(self) -> tuple[int, int] | None:
+        """When its command started and ended. None after `reset`, and perhaps until its list has ended."""
 
     def reset(self) -> None: ...
 
@@ -163,6 +176,8 @@ class Backend(Protocol):
 
     def new_event(self, signal_scope: int) -> Event:
         """`signal_scope` is a ze_event_scope_flags_t."""
+
+    def new_timer(self) -> Timer: ...
 
     def new_queue(self, group: QueueGroup) -> Queue: ...
 

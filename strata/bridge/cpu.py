@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from strata.bridge import machine
 from strata.bridge.backend import Allocation, Command, Properties, QueueGroup, ZeError
-from strata.bridge.cpu_replay import CpuEvent, CpuQueue, CpuRecording
+from strata.bridge.cpu_replay import CpuEvent, CpuQueue, CpuRecording, CpuTimer
 from strata.bridge.opencl import Program, load_runtime
 from strata.ze import bindings as ze
 from strata.ze.memory import map_pages
@@ -69,6 +69,9 @@ class CpuBackend:
 
     def new_event(self, signal_scope: int) -> CpuEvent:
         return CpuEvent()
+
+    def new_timer(self) -> CpuTimer:
+        return CpuTimer()
 
     def new_queue(self, group: QueueGroup) -> CpuQueue:
         return CpuQueue(self._runtime, group.compute, self._fail)

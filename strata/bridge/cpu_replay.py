@@ -35,12 +35,29 @@ class CpuEvent:
         """The word stays for as long as a recording names it."""
 
 
+class CpuTimer:
+    def __init__(self) -> None:
+        self.event = c_void_p()  # the runtime's, while its list runs
+        self.flag = ctypes.c_uint32()  # for a barrier to fill, so that there is a command to time
+        self.times: tuple[int, int] | None = None
+
+    def nanoseconds(self) -> tuple[int, int] | None:
+        return self.times
+
+    def reset(self) -> None:
+        self.times = None
+
+    def close(self) -> None:
+        """It holds nothing of the runtime's between runs."""
+
+
 class CpuRecording:
     """A compute list goes through the runtime. A copy list does not, so it runs beside the kernels."""
 
     def __init__(self, runtime: Runtime, commands: Sequence[Command], compute: bool) -> None:
         self._runtime = runtime
         self._kernels: list[c_void_p] = []
+        self.timers: list[CpuTimer] = []
         translate = self._enqueued if compute else _direct
         self.steps = [translate(command) for command in commands if command != Barrier(None)]
 
@@ -50,22 +67,25 @@ class CpuRecording:
 
     def _enqueued(self, command: Command) -> _Step:
         cl = self._runtime.cl
-        no_events = (0, None, None)
+        events: tuple[Any, ...] = (0, None, None)
+        if isinstance(command, Launch | Barrier) and command.timer:
+            self.timers.append(command.timer)
+            events = (0, None, ctypes.byref(command.timer.event))
         match command:
             case Launch(groups=groups, group_size=size):
                 kernel = command.program.bind(command)
                 self._kernels.append(kernel)
                 items = (c_size_t * 3)(*(count * width for count, width in zip(groups, size, strict=True)))
-                return cl.clEnqueueNDRangeKernel, (kernel, 3, None, items, (c_size_t * 3)(*size), *no_events)
+                return cl.clEnqueueNDRangeKernel, (kernel, 3, None, items, (c_size_t * 3)(*size), *events)
             case Copy(dst, src):
                 places = c_void_p(dst.address), c_void_p(src.address)
-                return cl.clEnqueueSVMMemcpy, (0, *places, c_size_t(src.nbytes), *no_events)
+                return cl.clEnqueueSVMMemcpy, (0, *places, c_size_t(src.nbytes), *events)
             case Fill(dst, pattern):
                 sizes = c_size_t(len(pattern)), c_size_t(dst.nbytes)
-                return cl.clEnqueueSVMMemFill, (c_void_p(dst.address), pattern, *sizes, *no_events)
-            case Barrier(event):
-                word = c_size_t(len(_SIGNALLED))
-                return cl.clEnqueueSVMMemFill, (ctypes.byref(event.flag), _SIGNALLED, word, word, *no_events)
+                return cl.clEnqueueSVMMemFill, (c_void_p(dst.address), pattern, *sizes, *events)
+            case Barrier(event, timer):
+                flag, word = ctypes.byref((event or timer).flag), c_size_t(len(_SIGNALLED))
+                return cl.clEnqueueSVMMemFill, (flag, _SIGNALLED, word, word, *events)
             case Wait(event):
                 return self._drain_and_wait, (event,)
 
@@ -126,6 +146,7 @@ class CpuQueue:
     def __init__(self, runtime: Runtime, compute: bool, on_failure: Callable[[Exception], None]) -> None:
         self._runtime = runtime
         self._handle = runtime.new_queue() if compute else None
+        self._timed_handle = runtime.new_queue(profiling=True) if compute else None
         self._on_failure = on_failure
         self._jobs: queue.SimpleQueue[CpuJob | None] = queue.SimpleQueue()  # bounded by the caller's fences
         name = "strata-compute" if compute else "strata-copy"
@@ -145,13 +166,14 @@ class CpuQueue:
         try:
             while job := self._jobs.get():
                 self._replay(job)
-            if self._handle:
-                self._runtime.call("clReleaseCommandQueue", self._handle)
+            for handle in filter(None, (self._handle, self._timed_handle)):
+                self._runtime.call("clReleaseCommandQueue", handle)
         except Exception as error:
             self._on_failure(error)
 
     def _replay(self, job: CpuJob) -> None:
-        handle = self._handle
+        timers = dict.fromkeys(timer for recording in job.recordings for timer in recording.timers)
+        handle = self._timed_handle if timers else self._handle
         for recording in job.recordings:
             for function, args in recording.steps:
                 if status := function(handle, *args):
@@ -159,5 +181,7 @@ class CpuQueue:
         if handle:
             # The thread inside clFinish is one of the runtime's workers.
             self._runtime.call("clFinish", handle)
+        for timer in timers:
+            timer.times = self._runtime.take_times(timer.event)
         job.finished = True
         nudge()

@@ -2,14 +2,16 @@
 
 import ctypes
 import mmap
+import os
 import threading
 from collections.abc import Mapping, Sequence
 
 from strata._paths import SPIRV_DIR
 from strata.bridge.backend import Allocation, Command, Properties, QueueGroup, ZeError
 from strata.bridge.cuda_api import Cuda
+from strata.bridge.cuda_entry import adapt
 from strata.bridge.cuda_program import CudaProgram, compile_ptx, read_twin, specialise, twins_digest
-from strata.bridge.cuda_replay import CudaEvent, CudaQueue, CudaRecording, Recorder, Word
+from strata.bridge.cuda_replay import CudaEvent, CudaQueue, CudaRecording, CudaTimer, Recorder, Word
 from strata.ze import bindings as ze
 from strata.ze.memory import map_pages
 
@@ -24,7 +26,9 @@ _mappings: dict[int, memoryview] = {}
 class CudaBackend:
     def __init__(self) -> None:
         self._cuda = cuda = Cuda()
-        self._recorder = Recorder(cuda)
+        capable = cuda.attribute("COMPUTE_CAPABILITY_MAJOR") >= 9
+        self._overlap = capable and os.environ.get("STRATA_CUDA_OVERLAP") != "0"
+        self._recorder = Recorder(cuda, self._overlap)
         self._queues: set[CudaQueue] = set()
         self._free_words: list[Word] = []
         self._words_lock = threading.Lock()
@@ -39,7 +43,7 @@ class CudaBackend:
             vendor_id=_NVIDIA,
             device_id=0,
             driver_version=version // 1000 << 24 | version % 1000 // 10 << 16,
-            build_key=f"{name} {version} {twins_digest(SPIRV_DIR)}",
+            build_key=f"{name} {version} {twins_digest(SPIRV_DIR, self._overlap)}",
             memory_bytes=memory,
             max_alloc_bytes=memory,
             sub_group_sizes=(32,),
@@ -82,7 +86,8 @@ class CudaBackend:
         _mappings.pop(allocation.address, None)
 
     def build(self, spirv: bytes, constants: Mapping[int, int]) -> CudaProgram:
-        return self.load(compile_ptx(self._cuda, specialise(read_twin(SPIRV_DIR, spirv), constants)))
+        ptx = specialise(read_twin(SPIRV_DIR, spirv), constants)
+        return self.load(compile_ptx(self._cuda, adapt(ptx, self._overlap)))
 
     def load(self, binary: bytes) -> CudaProgram:
         return CudaProgram(self._cuda, binary)
@@ -90,13 +95,16 @@ class CudaBackend:
     def new_event(self, signal_scope: int) -> CudaEvent:
         return CudaEvent(self._take_word(), self._free_words.append)
 
+    def new_timer(self) -> CudaTimer:
+        return CudaTimer(self._take_word(), self._free_words.append)
+
     def new_queue(self, group: QueueGroup) -> CudaQueue:
         queue = CudaQueue(self._cuda, self._take_word(), self._forget)
         self._queues.add(queue)
         return queue
 
     def prepare(self, commands: Sequence[Command], group: QueueGroup) -> CudaRecording:
-        return self._recorder.record(commands)
+        return self._recorder.record(commands, group.compute)
 
     def check(self) -> None:
         for queue in list(self._queues):
@@ -108,7 +116,7 @@ class CudaBackend:
         with self._words_lock:
             if not self._free_words:
                 page = self.allocate(mmap.PAGESIZE, mmap.PAGESIZE, host=True)
-                places = range(page, page + mmap.PAGESIZE, ctypes.sizeof(Word))
+                places = range(page, page + mmap.PAGESIZE, 2 * ctypes.sizeof(Word))  # a timer takes a pair
                 self._free_words.extend(map(Word.from_address, places))
             word = self._free_words.pop()
         word.value = 0

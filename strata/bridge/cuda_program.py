@@ -9,9 +9,11 @@ from typing import Any
 
 from strata.bridge.backend import BuildError, ZeError
 from strata.bridge.cuda_api import Cuda
+from strata.bridge.cuda_entry import adapt
 
 _CONSTANT = re.compile(rb"/\*constant (\d+)\*/ [^;]+")  # see CONSTANT in target_ptx.h
 _LOG_BYTES = 2048
+_SAMPLE = b".entry a() {\nld.global.nc\nret;} .entry b() {// await inputs\nret;}"
 
 
 def read_twin(folder: Path, spirv: bytes) -> bytes:
@@ -22,9 +24,9 @@ def read_twin(folder: Path, spirv: bytes) -> bytes:
         raise BuildError(f"{folder} holds no PTX for this module: run `make ptx` in a checkout") from None
 
 
-def twins_digest(folder: Path) -> str:
-    """A twin can change while its SPIR-V does not, so compiled code depends on this too."""
-    digest = hashlib.sha256()
+def twins_digest(folder: Path, overlap: bool) -> str:
+    """A twin, or how it is adapted, can change while its SPIR-V does not. Compiled code depends on both."""
+    digest = hashlib.sha256(adapt(_SAMPLE, overlap))
     for path in sorted(folder.glob("*.ptx")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

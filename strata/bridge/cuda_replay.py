@@ -5,12 +5,17 @@ progress within a graph, and polling them never enters the driver, where another
 """
 
 import ctypes
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from strata.bridge.backend import Barrier, Command, Copy, Fill, Launch, Span, Wait
+from strata.bridge import cuda_chores
+from strata.bridge.backend import Barrier, Command, Copy, Fill, Wait
 from strata.bridge.cuda_api import Cuda
+from strata.bridge.cuda_chain import Chain, KernelNode
+from strata.bridge.cuda_entry import adapt
+from strata.bridge.cuda_program import CudaProgram, compile_ptx
 
 Word = ctypes.c_uint64
 
@@ -34,63 +39,113 @@ class CudaEvent:
         self._release(self._word)
 
 
+class CudaTimer:
+    def __init__(self, word: Word, release: Callable[[Word], None]) -> None:
+        self.address = ctypes.addressof(word)
+        self._times = (Word * 2).from_address(self.address)
+        self._word = word
+        self._release = release
+        self.reset()
+
+    def nanoseconds(self) -> tuple[int, int] | None:
+        start, end = self._times
+        return (start, end) if start and end else None
+
+    def reset(self) -> None:
+        self._times[:] = 0, 0
+
+    def close(self) -> None:
+        self._release(self._word)
+
+
 class CudaRecording:
-    def __init__(self, cuda: Cuda, executable: Any) -> None:
+    def __init__(self, cuda: Cuda, executable: Any, ticks: int) -> None:
         self._cuda = cuda
         self.executable = executable
+        self._ticks = ticks  # an allocation, or 0
 
     def close(self) -> None:
         self._cuda.call("cuGraphExecDestroy", self.executable)
+        if self._ticks:
+            self._cuda.call("cuMemFree", self._ticks)
 
 
 class Recorder:
-    """Captures commands into a graph that is one chain, so a barrier without an event needs no node."""
+    """Captures commands into a graph that is one chain. cuda_entry.py tells how its kernels overlap."""
 
-    def __init__(self, cuda: Cuda) -> None:
+    def __init__(self, cuda: Cuda, overlap: bool) -> None:
         self._cuda = cuda
         self._stream = cuda.new_stream()
         self._lock = threading.Lock()
+        self._overlap = overlap
+        self._chores = CudaProgram(cuda, compile_ptx(cuda, adapt(cuda_chores.PTX, overlap)))
 
-    def record(self, commands: Sequence[Command]) -> CudaRecording:
-        cuda = self._cuda
+    def record(self, commands: Sequence[Command], compute: bool) -> CudaRecording:
+        cuda, chain = self._cuda, Chain(commands, compute)
         # The other modes forbid allocating and loading code during a capture.
         mode = cuda.lib.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         with self._lock:
+            ticks = self._add_report(chain) if chain.timers else 0
             cuda.call("cuStreamBeginCapture", self._stream, mode)
             try:
-                for command in commands:
-                    self._append(command)
+                for before, node in zip([None, *chain.nodes], chain.nodes, strict=False):
+                    if isinstance(node, KernelNode):
+                        self._launch(node, ticks, early=self._overlap and isinstance(before, KernelNode))
+                    else:
+                        self._append(node)
             except BaseException:
                 cuda.attempt("cuStreamEndCapture", self._stream)
                 raise
             graph = cuda.call("cuStreamEndCapture", self._stream)
         try:
-            return CudaRecording(cuda, cuda.call("cuGraphInstantiate", graph, 0))
+            return CudaRecording(cuda, cuda.call("cuGraphInstantiate", graph, 0), ticks)
         finally:
             cuda.attempt("cuGraphDestroy", graph)
 
-    def _append(self, command: Command) -> None:
+    def _add_report(self, chain: Chain) -> int:
+        """Returns the address of the chain's ticks, which the table of its timers follows."""
+        ticks = struct.pack("Q", cuda_chores.NEVER) * (chain.ticks + 1)
+        table = b"".join(struct.pack("QII", timer.address, *span) for timer, *span in chain.timers)
+        data, call = ticks + table, self._cuda.call
+        address = int(call("cuMemAlloc", len(data)))
+        call("cuMemcpyHtoDAsync", address, data, len(data), self._stream)
+        call("cuStreamSynchronize", self._stream)
+        chain.end_with_report(address, address + len(ticks))
+        return address
+
+    def _launch(self, node: KernelNode, ticks: int, early: bool) -> None:
+        tick = 0 if node.tick is None else ticks + 8 * node.tick
+        arguments = [*node.arguments, struct.pack("I", node.ordered), struct.pack("Q", tick)]
+        values = [ctypes.create_string_buffer(argument) for argument in arguments]
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        config = launch_config(self._cuda.lib, node, self._stream, early)
+        function = (node.program or self._chores).function(node.name)
+        self._cuda.call("cuLaunchKernelEx", config, function, ctypes.addressof(pointers), 0)
+
+    def _append(self, command: Copy | Fill | Barrier | Wait) -> None:
         call, stream = self._cuda.call, self._stream
         match command:
-            case Launch(program, kernel, groups, size, arguments):
-                values = [ctypes.create_string_buffer(_bytes_of(argument)) for argument in arguments]
-                pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-                function = program.function(kernel.name)
-                call("cuLaunchKernel", function, *groups, *size, 0, stream, ctypes.addressof(pointers), 0)
             case Copy(dst, src):
                 call("cuMemcpyAsync", dst.address, src.address, src.nbytes, stream)
             case Fill(dst, pattern):
                 call("cuMemsetD8Async", dst.address, pattern[0], dst.nbytes, stream)
-            case Barrier(event) if event:
+            case Barrier(event):
                 call("cuStreamWriteValue64", stream, event.address, 1, _AFTER_EARLIER_WRITES)
             case Wait(event):
                 call("cuStreamWaitValue64", stream, event.address, 1, _AT_LEAST)
 
 
-def _bytes_of(argument: Span | bytes | None) -> bytes:
-    if isinstance(argument, bytes):
-        return argument
-    return (argument.address if argument else 0).to_bytes(8, "little")
+def launch_config(lib: Any, node: KernelNode, stream: Any, early: bool) -> Any:
+    config = lib.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = node.groups
+    config.blockDimX, config.blockDimY, config.blockDimZ = node.size
+    config.hStream = stream
+    if early:
+        attribute = lib.CUlaunchAttribute()
+        attribute.id = lib.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config
 
 
 class CudaJob:

@@ -30,6 +30,10 @@ _PROGRAM_BINARY_SIZES = 0x1165
 _PROGRAM_BINARIES = 0x1166
 _PROGRAM_BUILD_LOG = 0x1183
 _KERNEL_LOCAL_MEM_SIZE = 0x11B2
+_QUEUE_PROPERTIES = 0x1093
+_QUEUE_PROFILING = 2
+_PROFILING_START = 0x1282
+_PROFILING_END = 0x1283
 
 # The runtime's name for the code generator that matches a capped instruction set.
 _TARGETS = {
@@ -108,9 +112,18 @@ class Runtime:
         self.call(name, *args, size, data, None)
         return data.raw
 
-    def new_queue(self) -> c_void_p:
+    def new_queue(self, profiling: bool = False) -> c_void_p:
         """An in-order queue."""
-        return self.create("clCreateCommandQueueWithProperties", self._context, self._device, None)
+        properties = (c_uint64 * 3)(_QUEUE_PROPERTIES, _QUEUE_PROFILING if profiling else 0, 0)
+        return self.create("clCreateCommandQueueWithProperties", self._context, self._device, properties)
+
+    def take_times(self, event: c_void_p) -> tuple[int, int]:
+        """When a finished command of a profiling queue started and ended, in ns. Releases its event."""
+        start, end = c_uint64(), c_uint64()
+        for key, value in (_PROFILING_START, start), (_PROFILING_END, end):
+            self.call("clGetEventProfilingInfo", event, key, c_size_t(8), byref(value), None)
+        self.call("clReleaseEvent", event)
+        return start.value, end.value
 
     def build(
         self, spirv: bytes, constants: Mapping[int, int], optimise: bool = True, library: bytes | None = None

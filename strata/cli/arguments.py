@@ -102,6 +102,7 @@ def _add_bench_flags(parser: _Parser) -> None:
     ]:
         text = f"{meaning} (default: {default})"
         parser.add_argument(flag, type=_integer(least), default=default, metavar="N", help=text)
+    parser.add_argument("--profile", action="store_true", help="also time every kernel, in one more run")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     _add_engine_flags(parser, default_context="what the tests need")
 

@@ -11,6 +11,7 @@ from typing import Any
 import strata
 from strata.cli.arguments import engine_options
 from strata.cli.console import open_engine, show_log
+from strata.cli.profile import kernel_profile, kernel_table, step_line, step_times
 from strata.cli.signals import run_until_signal
 
 # llama-bench feeds a random id at every step. A model left to itself soon repeats a few tokens, whose
@@ -72,11 +73,12 @@ async def _measure_all(
             "experts": info.experts,
             "expert_slots": info.expert_slots,
             "seed": args.seed,
-            "tests": [await _measure(engine, test, args.repeats, random.Random(args.seed)) for test in tests],
+            "tests": [await _measure(engine, test, args) for test in tests],
         }
 
 
-async def _measure(engine: strata.Engine, test: _Test, repeats: int, rng: random.Random) -> dict[str, Any]:
+async def _measure(engine: strata.Engine, test: _Test, args: argparse.Namespace) -> dict[str, Any]:
+    repeats, rng = args.repeats, random.Random(args.seed)
     await _request(engine, test, rng)  # the warm-up
     runs = [await _request(engine, test, rng) for _ in range(repeats)]
     tokens = test.generate or test.prompt
@@ -88,12 +90,29 @@ async def _measure(engine: strata.Engine, test: _Test, repeats: int, rng: random
         "deviation": statistics.stdev(rates) if repeats > 1 else None,
         "samples": rates,
         "expert_loads": sum(done.expert_loads for done in runs),
+        "step": step_times(await _windows(engine, test, rng, by_kernel=False)) if test.generate else None,
+        "profile": kernel_profile(await _windows(engine, test, rng, by_kernel=True))
+        if args.profile
+        else None,
     }
 
 
-async def _request(engine: strata.Engine, test: _Test, rng: random.Random) -> strata.Done:
+def _draw(engine: strata.Engine, test: _Test, rng: random.Random) -> tuple[list[int], strata.Sampling]:
     prompt = rng.choices(range(engine.info.vocab_size), k=test.prompt)
-    sampling = _AT_RANDOM | {"max_tokens": test.generate + 1, "seed": rng.getrandbits(63)}
+    return prompt, _AT_RANDOM | {"max_tokens": test.generate + 1, "seed": rng.getrandbits(63)}
+
+
+async def _windows(
+    engine: strata.Engine, test: _Test, rng: random.Random, by_kernel: bool
+) -> list[strata.WindowTiming]:
+    """Timestamps cost a little, so they get a run of their own."""
+    prompt, sampling = _draw(engine, test, rng)
+    windows = await engine.profile(prompt, by_kernel=by_kernel, **sampling)
+    return [window for window in windows if window.prompt != bool(test.generate)]
+
+
+async def _request(engine: strata.Engine, test: _Test, rng: random.Random) -> strata.Done:
+    prompt, sampling = _draw(engine, test, rng)
     *_, done = [event async for event in engine.generate(prompt, **sampling)]
     assert isinstance(done, strata.Done)
     return done
@@ -104,4 +123,8 @@ def _table(report: dict[str, Any]) -> str:
     for test in report["tests"]:
         deviation = "" if test["deviation"] is None else f" +- {test['deviation']:.2f}"
         lines.append(f"{test['test']:<20}{test['tokens_per_second']:>10.2f}{deviation}")
+    lines += [step_line(test["step"]) for test in report["tests"] if test["step"]]
+    for test in report["tests"]:
+        if test["profile"]:
+            lines += ["", *kernel_table(test["test"], test["profile"])]
     return "\n".join(lines)

@@ -106,6 +106,7 @@ def _stats(info: strata.ModelInfo, done: strata.Done, load_seconds: float) -> di
         "experts": info.experts,
         "expert_slots": info.expert_slots,
         "expert_loads": done.expert_loads,
+        "kernels": list(info.kernels),
     }
 
 

@@ -8,7 +8,17 @@ from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from strata._errors import OptionError, RequestError
-from strata._types import Done, Event, Generation, LoadProgress, ModelInfo, Sampling, Started, Status
+from strata._types import (
+    Done,
+    Event,
+    Generation,
+    LoadProgress,
+    ModelInfo,
+    Sampling,
+    Started,
+    Status,
+    WindowTiming,
+)
 from strata.engine.checks import Checks
 from strata.engine.loading import Source, build_text, find_source, in_thread
 from strata.engine.options import Options
@@ -16,6 +26,7 @@ from strata.engine.process import Worker
 from strata.engine.reply import Reply
 from strata.engine.rules import Rules, id_sequence, sampling_defaults, stop_strings, token_id
 from strata.engine.supervisor import Supervisor
+from strata.worker.messages import Timing
 
 if TYPE_CHECKING:
     from strata.engine.text import Text
@@ -108,6 +119,7 @@ class Engine:
             weight_bytes=ready.weight_bytes,
             kv_bytes=ready.kv_bytes,
             scratch_bytes=ready.scratch_bytes,
+            kernels=tuple(sorted(self._supervisor.kernels)),
         )
 
     @property
@@ -121,11 +133,22 @@ class Engine:
         The first read gives `Started`, or raises RequestError or BusyError. Then come `PromptToken`s
         if asked for, `Token`s and one `Done`. Any read may raise DeviceError.
         """
+        return Generation(self._events(lambda: self._encode(prompt), sampling))
 
-        def encode() -> Sequence[int]:
-            return self._text.encode(prompt, self._rules.max_context) if isinstance(prompt, str) else prompt
+    async def profile(
+        self, prompt: str | Sequence[int], *, by_kernel: bool = False, **sampling: Unpack[Sampling]
+    ) -> list[WindowTiming]:
+        """Run what `generate` would, and return the timing of each window instead of the tokens.
 
-        return Generation(self._events(encode, sampling))
+        `by_kernel` times every launch too. Launches then run one at a time, so the windows are slower.
+        """
+        timings: list[WindowTiming] = []
+        events = self._events(
+            lambda: self._encode(prompt), sampling, "kernels" if by_kernel else "window", timings
+        )
+        async for _ in Generation(events):
+            pass
+        return timings
 
     def chat(
         self,
@@ -170,12 +193,20 @@ class Engine:
         """The bytes of one token, which may be part of a character; empty without a tokenizer."""
         return self._text.piece(token_id("token_bytes", id, self._rules.vocab_size))
 
+    def _encode(self, prompt: str | Sequence[int]) -> Sequence[int]:
+        return self._text.encode(prompt, self._rules.max_context) if isinstance(prompt, str) else prompt
+
     async def _events(
-        self, encode: Callable[[], Sequence[int]], sampling: Mapping[str, Any]
+        self,
+        encode: Callable[[], Sequence[int]],
+        sampling: Mapping[str, Any],
+        timing: Timing = None,
+        timings: list[WindowTiming] | None = None,
     ) -> AsyncGenerator[Event, None]:
         def prepare() -> Reply:
             output_text = self._text.decoder(stop_strings(sampling.get("stop")))
             job = self._rules.job(encode(), sampling)
+            job.timing = timing
             return Reply(job, prompt_text=self._text.decoder([]), output_text=output_text)
 
         reply = await in_thread(prepare)
@@ -185,6 +216,8 @@ class Engine:
             while not isinstance(event, Done):
                 yield event
                 event = await reply.read()
+            if timings is not None:
+                timings += reply.timings
             yield event
         finally:
             self._supervisor.withdraw(reply.job)

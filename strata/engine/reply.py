@@ -4,9 +4,9 @@ import asyncio
 from typing import Protocol
 
 from strata._errors import StrataError
-from strata._types import Candidate, Done, PromptToken, Token
+from strata._types import Candidate, Done, PromptToken, Token, WindowTiming
 from strata.engine.scheduler import Job, Step
-from strata.worker.messages import Choice
+from strata.worker.messages import Choice, Picked
 
 
 class Decoder(Protocol):
@@ -25,6 +25,7 @@ class Reply:
 
     def __init__(self, job: Job, *, prompt_text: Decoder, output_text: Decoder) -> None:
         self.job = job
+        self.timings: list[WindowTiming] = []
         self._prompt_text = prompt_text
         self._output_text = output_text
         self._events: asyncio.Queue[PromptToken | Token | Done | StrataError] = asyncio.Queue()
@@ -42,9 +43,11 @@ class Reply:
     def fail(self, error: StrataError) -> None:
         self._events.put_nowait(error)
 
-    def advance(self, step: Step, seconds: float, expert_loads: int) -> bool:
+    def advance(self, step: Step, seconds: float, picked: Picked) -> bool:
         """Add the events of a step, and say whether they were the last."""
-        self._expert_loads += expert_loads
+        self._expert_loads += picked.expert_loads
+        if picked.timing:
+            self.timings.append(picked.timing)
         if step.prompt:
             self._prompt_seconds += seconds
         else:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from strata._errors import BusyError
 from strata.engine.chunks import chunk_length
-from strata.worker.messages import LOOK_BACK, PAGE_TOKENS, Choice, Pick, Sampler, Span, Window
+from strata.worker.messages import LOOK_BACK, PAGE_TOKENS, Choice, Pick, Sampler, Span, Timing, Window
 
 MAX_WAITING = 128
 
@@ -21,6 +21,7 @@ class Job:
     mask: bytes | None = None
     stop_ids: frozenset[int] = frozenset()
     score_prompt: bool = False
+    timing: Timing = None
 
     output: list[int] = field(default_factory=list, init=False)  # committed tokens
     read: int = field(default=0, init=False)  # tokens whose keys and values are on the device
@@ -81,9 +82,14 @@ class Scheduler:
         job = self._running
         if job.read < len(job.prompt):
             chunk = job.prompt[job.read : job.read + chunk_length(job.read, self._prefill, self._chunk_pairs)]
-            return Window(prompt=True, spans=[self._span(job, chunk)], picks=_prompt_picks(job, len(chunk)))
+            return Window(
+                prompt=True,
+                spans=[self._span(job, chunk)],
+                picks=_prompt_picks(job, len(chunk)),
+                timing=job.timing,
+            )
         pick = Pick(row=0, sampler=job.sampler, mask=job.mask)
-        return Window(prompt=False, spans=[self._span(job, job.output[-1:])], picks=[pick])
+        return Window(prompt=False, spans=[self._span(job, job.output[-1:])], picks=[pick], timing=job.timing)
 
     def record(self, window: Window, choices: list[Choice]) -> Step:
         """Commit the worker's answer to the window last planned."""

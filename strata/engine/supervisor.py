@@ -28,6 +28,7 @@ class Supervisor:
     def __init__(self, worker: Worker, ready: Ready) -> None:
         self.status = Status(state="ready")
         self.ready = ready  # of the latest worker
+        self.kernels: set[str] = set()  # that have run
         self._worker = worker
         self._scheduler = Scheduler(prefill=ready.prefill, pages=ready.pages, chunk_pairs=ready.chunk_pairs)
         self._replies: dict[Job, Reply] = {}
@@ -111,8 +112,9 @@ class Supervisor:
                 if window is not None:
                     await self._worker.send(window)
             finally:
+                self.kernels.update(picked.new_kernels)
                 reply = self._replies.get(step.job)
-                if reply is not None and reply.advance(step, ended - began, picked.expert_loads):
+                if reply is not None and reply.advance(step, ended - began, picked):
                     self.withdraw(step.job)
             began = ended
 

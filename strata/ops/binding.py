@@ -1,23 +1,33 @@
 """Joins programs to a device: buffers for their storages, and command lists with derived barriers."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from strata.ops.kernels import Kernels
 from strata.ops.layout import Layout
 from strata.ops.program import Command, Copy, Kind, Mark, Region, transfers
 from strata.ze.commands import CommandList
 from strata.ze.device import Device
-from strata.ze.events import Event
+from strata.ze.events import Event, Timer
 from strata.ze.memory import Buffer, HostBuffer
 from strata.ze.module import Kernel
+
+
+@dataclass(frozen=True)
+class Timers:
+    """For a list's two ends, and perhaps for each of its launches, which then run one at a time."""
+
+    start: Timer
+    end: Timer
+    launches: Sequence[Timer] = ()
 
 
 class Recorder:
     """Appends commands to a list, with a barrier wherever one depends on an earlier one."""
 
-    def __init__(self, commands: CommandList) -> None:
+    def __init__(self, commands: CommandList, start: Timer | None = None) -> None:
         self._commands = commands
-        self.barrier()  # lists on one queue may overlap
+        self.barrier(start)  # lists on one queue may overlap
 
     def launch(
         self,
@@ -27,9 +37,12 @@ class Recorder:
         writes: Sequence[Buffer | None],
         reads: Sequence[Buffer | None],
         numbers: Sequence[int | float],
+        timer: Timer | None = None,
     ) -> None:
+        if timer and self._touched:
+            self.barrier()
         self._order(writes, reads)
-        self._commands.launch(kernel, grid, team, [*writes, *reads, *numbers])
+        self._commands.launch(kernel, grid, team, [*writes, *reads, *numbers], timer)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         self._order([target], [source])
@@ -80,10 +93,17 @@ class Binding:
         """What has to be uploaded before any program runs, weights aside."""
         return [(storage.contents, self.buffer(storage.at())) for storage in self._places if storage.contents]
 
-    def record(self, name: str, program: Iterable[Command], events: Sequence[Event] = ()) -> CommandList:
+    def record(
+        self,
+        name: str,
+        program: Iterable[Command],
+        events: Sequence[Event] = (),
+        timers: Timers | None = None,
+    ) -> CommandList:
         """A closed list for the compute queue. A layer's mark signals its entry in `events`."""
         commands = self._device.compute.new_list(name)
-        recorder = Recorder(commands)
+        recorder = Recorder(commands, timers.start if timers else None)
+        each = iter(timers.launches if timers else ())
         for command in program:
             if isinstance(command, Mark):
                 recorder.barrier(events[command.layer])
@@ -96,6 +116,10 @@ class Binding:
                     for regions in (transfer.writes, transfer.reads)
                 )
                 kernel = self._kernels[transfer.kernel]
-                recorder.launch(kernel, transfer.grid, transfer.team, writes, reads, transfer.numbers)
+                recorder.launch(
+                    kernel, transfer.grid, transfer.team, writes, reads, transfer.numbers, next(each, None)
+                )
+        if timers:
+            recorder.barrier(timers.end)
         commands.close()
         return commands

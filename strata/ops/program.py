@@ -1,6 +1,6 @@
 """A window's work as plain data. Nothing here touches a device, so memory can be planned first."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -43,6 +43,15 @@ class KernelId:
     constants: tuple[int, ...] = ()  # specialisation constants 0, 1 and so on
     indirect: bool = False  # follows addresses that are stored in a buffer
 
+    @property
+    def label(self) -> str:
+        """Its name for people, such as `embed.q4_k/embed`."""
+        return f"{self.module.removesuffix('.cpu').removesuffix('.gpu')}/{self.name}"
+
+
+# Bytes that a launch reads plus those that it writes, or a function from the tokens in the context to that.
+Traffic = int | Callable[[int], int]
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -54,6 +63,12 @@ class Launch:
     writes: tuple[Region | None, ...]
     reads: tuple[Region | None, ...]
     numbers: tuple[int | float, ...]
+    moved: Traffic | None = None  # for the profile, where the sum of the regions would mislead
+
+    def bytes_moved(self, position: int) -> int:
+        if self.moved is None:
+            return sum(region.nbytes for region in (*self.writes, *self.reads) if region)
+        return self.moved(position) if callable(self.moved) else self.moved
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from strata.ops.catalogue import Target
-from strata.ops.program import Command, ExpertPass, KernelId, Kind, Launch, Region, Storage
+from strata.ops.program import Command, ExpertPass, KernelId, Kind, Launch, Region, Storage, Traffic
 from strata.ops.records import ROUNDED_SPAN_BYTES, SPAN
 from strata.ops.weights import Experts
 
@@ -71,10 +71,11 @@ class Step:
         reads: Sequence[Region | None],
         *numbers: int | float,
         team: int | None = None,
+        moved: Traffic | None = None,
     ) -> None:
         x, y, z = (*grid, 1, 1)[:3]
         team = team or self.target.team(kernel.module.partition(".")[0])
-        self.commands.append(Launch(kernel, (x, y, z), team, tuple(writes), tuple(reads), numbers))
+        self.commands.append(Launch(kernel, (x, y, z), team, tuple(writes), tuple(reads), numbers, moved))
 
     @contextmanager
     def needing(self, experts: Experts, ids: Region, chosen: int) -> Iterator[None]:

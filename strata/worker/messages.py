@@ -4,7 +4,11 @@ The engine sends `Load`, then one `Window` at a time. The worker answers with an
 `Loading` or `Beat`, then `Ready`, `Picked` or `Failed`. After `Failed` it exits.
 """
 
+from typing import Literal
+
 import msgspec
+
+from strata._types import WindowTiming
 
 PAGE_TOKENS = 64
 MAX_DECODE_ROWS = 8
@@ -13,6 +17,8 @@ MAX_BIASES = 300
 LOOK_BACK = 7  # enough for the longest n-gram
 KV_TYPES = ("fp16", "int8", "q4_0", "k8v4")
 ROPE_SCALINGS = ("none", "linear", "yarn")
+
+Timing = Literal["window", "kernels"] | None  # how finely a window is timed
 
 
 class Load(msgspec.Struct, tag=True, frozen=True):
@@ -73,6 +79,7 @@ class Window(msgspec.Struct, tag=True, frozen=True):
     prompt: bool
     spans: list[Span]
     picks: list[Pick]
+    timing: Timing = None
 
 
 class Loading(msgspec.Struct, tag=True, frozen=True):
@@ -115,6 +122,8 @@ class Choice(msgspec.Struct, array_like=True, frozen=True):
 class Picked(msgspec.Struct, tag=True, frozen=True):
     choices: list[Choice]  # one per pick
     expert_loads: int  # experts read from disk for this window
+    new_kernels: list[str] = []  # the names of those that ran for the first time
+    timing: WindowTiming | None = None
 
 
 class Failed(msgspec.Struct, tag=True, frozen=True):

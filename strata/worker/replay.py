@@ -2,19 +2,24 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import anyio
 import numpy as np
 
 from strata._errors import DeviceError
 from strata.experts.store import ExpertStore
-from strata.ops.binding import Binding
-from strata.ops.program import Command, Copy, ExpertPass, Lookup, Mark
+from strata.ops.binding import Binding, Timers
+from strata.ops.program import Command, Copy, ExpertPass, Launch, Lookup, Mark, transfers
+from strata.worker.messages import Timing
 from strata.worker.plan import Plan
 from strata.worker.programs import Shape
+from strata.worker.timing import Timed, Timekeeper
 from strata.ze.commands import CommandList
 from strata.ze.device import Device
+
+# A card takes a layer of a decode step in microseconds, and an event costs about as much as a kernel.
+_DECODE_LAYERS_PER_EVENT = 16
 
 
 @dataclass
@@ -22,69 +27,86 @@ class _Stretch:
     """A list that runs without the host, and what, if anything, it had to stop for."""
 
     commands: CommandList
-    layers: list[int]  # those that end in it
-    stop: tuple[ExpertPass, CommandList] | Lookup | None = None
-
-
-@dataclass
-class _Flight:
-    """Lists that are to be submitted together."""
-
-    lists: list[CommandList] = field(default_factory=list)
-    layers: list[int] = field(default_factory=list)
+    layers: list[int]  # those whose end it signals
+    timed: Timed | None
+    stop: "tuple[ExpertPass, _Stretch] | Lookup | None" = None
 
 
 class Replayer:
-    """With every expert on the device, a window is one submission. Otherwise each program is cut after
+    """With every expert on the device, a window needs one wait. Otherwise each program is cut after
     its routers, where the host reads the chosen experts and brings in those that are missing.
     """
 
     def __init__(
-        self, device: Device, binding: Binding, plan: Plan, store: ExpertStore, layers: int, timeout: float
+        self,
+        device: Device,
+        binding: Binding,
+        plan: Plan,
+        store: ExpertStore,
+        timekeeper: Timekeeper,
+        layers: int,
+        timeout: float,
     ) -> None:
+        self._device = device
         self._queue = device.compute
         self._binding = binding
         self._plan = plan
         self._store = store
+        self._timekeeper = timekeeper
         self._timeout = timeout
         self._events = device.new_events(layers)
         self._signalled: list[int] = []
         self._chosen = np.frombuffer(binding.view(plan.chosen.at()), "<u4")
         self._table = np.frombuffer(binding.view(plan.table.at()), "<u8")
         self._seconds: dict[tuple[int, ...], float] = {}  # what each flight last took, per row
-        self._stretches = {shape: self._record(shape, code) for shape, code in plan.programs.by_shape.items()}
+        # Timed lists are recorded when they are first wanted.
+        self._stretches: dict[tuple[Shape, Timing], list[_Stretch]] = {
+            (shape, None): self._record(shape, None) for shape in plan.programs.by_shape
+        }
 
     async def run(
-        self, shapes: Sequence[Shape], rows: int, progress: Callable[[int], None], filled: anyio.Event | None
+        self,
+        shapes: Sequence[Shape],
+        rows: int,
+        progress: Callable[[int], None],
+        filled: anyio.Event | None,
+        timing: Timing,
     ) -> None:
         """Runs the programs in order, with `rows` rows in use. `progress` gets the layer reached.
 
         `filled` is set once a look-up's rows are in place. Their reads have a deadline of their own.
         """
         self.rewind()
-        flight = _Flight()
-        for stretch in (stretch for shape in shapes for stretch in self._stretches[shape]):
-            flight.lists.append(stretch.commands)
-            flight.layers += stretch.layers
+        stretches = []
+        for shape in shapes:
+            if (shape, timing) not in self._stretches:
+                self._stretches[shape, timing] = self._record(shape, timing)
+            stretches += self._stretches[shape, timing]
+        flight: list[_Stretch] = []
+        sent = 0  # of the flight's lists
+        for stretch in stretches:
+            flight.append(stretch)
             if isinstance(stretch.stop, Lookup):
                 if filled and not filled.is_set():
-                    await self._fly(flight, rows, progress)
+                    self._queue.submit([part.commands for part in flight[sent:]])
+                    sent = len(flight)
                     await filled.wait()
-                    flight = _Flight()
             elif stretch.stop:
-                await self._fly(flight, rows, progress)
-                flight = await self._run_waves(*stretch.stop, rows, progress)
-        await self._fly(flight, rows, progress)
+                await self._fly(flight, sent, rows, progress)
+                await self._run_waves(*stretch.stop, rows, progress)
+                flight, sent = [stretch.stop[1]], 0
+        await self._fly(flight, sent, rows, progress)
 
     def rewind(self) -> None:
-        """Readies the events for the next run. Calling it early takes that off the critical path."""
+        """Readies events and fences for the next run. Calling it early takes that off the critical path."""
+        self._queue.idle()
         while self._signalled:
             self._events[self._signalled.pop()].reset()
 
     async def _run_waves(
-        self, needs: ExpertPass, commands: CommandList, rows: int, progress: Callable[[int], None]
-    ) -> _Flight:
-        """Returns the last wave unsubmitted, for it to share a submission with what follows."""
+        self, needs: ExpertPass, wave: _Stretch, rows: int, progress: Callable[[int], None]
+    ) -> None:
+        """Leaves the last wave unsubmitted, for it to share a submission with what follows."""
         chosen = self._chosen[: rows * needs.chosen].astype(np.int64)
         if chosen.max() >= needs.slots.nbytes // 8:
             raise DeviceError(f"the router of layer {needs.layer} chose an expert that does not exist")
@@ -92,37 +114,57 @@ class Replayer:
         async for table in self._store.waves(needs.layer, chosen, lambda _: progress(needs.layer)):
             self._table[: len(table)] = table
             if left := left - int(np.count_nonzero(table)):
-                await self._fly(_Flight([commands]), rows, progress)
-        return _Flight([commands])
+                await self._fly([wave], 0, rows, progress)
 
-    async def _fly(self, flight: _Flight, rows: int, progress: Callable[[int], None]) -> None:
-        key = tuple(commands.handle for commands in flight.lists)
+    async def _fly(
+        self, flight: list[_Stretch], sent: int, rows: int, progress: Callable[[int], None]
+    ) -> None:
+        """Submits all but the first `sent` lists and waits. Each starts with a barrier, so all then end."""
+        submission = self._queue.submit([stretch.commands for stretch in flight[sent:]])
         started = time.monotonic()
-        self._signalled += flight.layers
-        await self._queue.submit(flight.lists).wait(
+        key = tuple(stretch.commands.handle for stretch in flight[sent:])
+        layers = [layer for stretch in flight for layer in stretch.layers]
+        self._signalled += layers
+        await submission.wait(
             self._timeout,
-            progress=[self._events[layer] for layer in flight.layers],
-            on_progress=lambda index: progress(flight.layers[index]),
+            progress=[self._events[layer] for layer in layers],
+            on_progress=lambda index: progress(layers[index]),
             expected=self._seconds[key] * rows if key in self._seconds else None,
         )
         self._seconds[key] = (time.monotonic() - started) / rows
+        for stretch in flight:
+            if stretch.timed:
+                self._timekeeper.collect(stretch.timed)
 
-    def _record(self, shape: Shape, program: Sequence[Command]) -> list[_Stretch]:
+    def _record(self, shape: Shape, timing: Timing) -> list[_Stretch]:
+        program = self._plan.programs.by_shape[shape]
+        if shape.kind == "decode" and self._device.info.kind == "gpu":
+            program = [
+                command
+                for command in program
+                if not isinstance(command, Mark) or (command.layer + 1) % _DECODE_LAYERS_PER_EVENT == 0
+            ]
         stretches, start = [], 0
         for end, command in enumerate(program):
             if isinstance(command, Lookup):
-                stretches.append(self._stretch(f"{shape} up to its n-grams", program[start:end]))
+                stretches.append(self._stretch(f"{shape} up to its n-grams", program[start:end], timing))
                 stretches[-1].stop, start = command, end + 1
             elif isinstance(command, ExpertPass) and self._plan.streams:
                 tell = Copy(self._plan.chosen.at(0, command.ids.nbytes), command.ids)
-                stretch = self._stretch(f"{shape} up to layer {command.layer}", [*program[start:end], tell])
+                name = f"{shape} up to layer {command.layer}"
+                stretches.append(self._stretch(name, [*program[start:end], tell], timing))
                 learn = Copy(command.slots, self._plan.table.at(0, command.slots.nbytes))
                 name = f"{shape}, experts of layer {command.layer}"
-                stretch.stop = command, self._binding.record(name, [learn, command])
-                stretches.append(stretch)
+                stretches[-1].stop = command, self._stretch(name, [learn, command], timing)
                 start = end + 1
-        return [*stretches, self._stretch(str(shape), program[start:])]
+        return [*stretches, self._stretch(str(shape), program[start:], timing)]
 
-    def _stretch(self, name: str, commands: Sequence[Command]) -> _Stretch:
+    def _stretch(self, name: str, commands: Sequence[Command], timing: Timing) -> _Stretch:
         layers = [command.layer for command in commands if isinstance(command, Mark)]
-        return _Stretch(self._binding.record(name, commands, self._events), layers)
+        timed = None
+        if timing:
+            launches = [command for command in transfers(commands) if isinstance(command, Launch)]
+            start, end, *each = self._device.new_timers(2 + (len(launches) if timing == "kernels" else 0))
+            timed = Timed(Timers(start, end, each), launches)
+        recorded = self._binding.record(name, commands, self._events, timed.timers if timed else None)
+        return _Stretch(recorded, layers, timed)

@@ -1,12 +1,14 @@
 """A model on a device: loading it, and answering windows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import anyio
 
+from strata._types import WindowTiming
 from strata.bridge.machine import available_bytes
 from strata.experts.store import ExpertStore
 from strata.experts.upload import Piece, Uploader, pieces_of
@@ -16,6 +18,7 @@ from strata.ops.kernels import Kernels
 from strata.ops.products import pack_kernel
 from strata.ops.program import Launch, transfers
 from strata.ops.records import JOB_ROWS
+from strata.ops.stopwatch import copy_rate
 from strata.weights.direct import DirectReader
 from strata.weights.small import read_floats
 from strata.worker.exchange import Exchange
@@ -24,6 +27,7 @@ from strata.worker.ngrams import NgramFeed
 from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
 from strata.worker.replay import Replayer
+from strata.worker.timing import Timekeeper
 from strata.ze.adapter import DeviceInfo
 from strata.ze.device import Device
 
@@ -32,7 +36,7 @@ _CARD_RESERVE = 1536 << 20
 _HOST_RESERVE = 1024 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     ready: Ready
     plan: Plan
@@ -41,6 +45,10 @@ class Runner:
     _exchange: Exchange
     _replayer: Replayer
     _ngrams: NgramFeed | None
+    _timekeeper: Timekeeper
+    _measure_copy: Callable[[], Awaitable[float]]
+    _copy_rate: float | None = None
+    _shapes_run: set[Shape] = field(default_factory=set)
 
     @classmethod
     async def load(
@@ -73,27 +81,57 @@ class Runner:
             scratch_bytes=plan.scratch_bytes,
             chunk_pairs=chunk_pairs(model, kernels.target),
         )
-        replayer = Replayer(device, binding, plan, store, model.layer_count, load.window_timeout)
+        timekeeper = Timekeeper(device.clock)
+        replayer = Replayer(device, binding, plan, store, timekeeper, model.layer_count, load.window_timeout)
         ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None
-        return cls(ready, plan, binding, store, Exchange(plan.programs, binding.view), replayer, ngrams)
+        return cls(
+            ready,
+            plan,
+            binding,
+            store,
+            Exchange(plan.programs, binding.view),
+            replayer,
+            ngrams,
+            timekeeper,
+            partial(copy_rate, device, kernels),
+        )
 
     async def run(self, window: Window, progress: Callable[[int], None]) -> Picked:
         """`progress` gets the layer reached, whenever there is some."""
         shape_for, loads = self.plan.programs.shape_for, self._store.loads
+        if window.timing == "kernels" and self._copy_rate is None:
+            self._copy_rate = await self._measure_copy()
         rows = self._exchange.write_rows(window.spans)
         shapes = [shape_for("prompt" if window.prompt else "decode", rows)]
+        ran = set(shapes)
         choices: list[Choice] = []
         async with self._feeding(shapes[0], window, progress) as filled:
             for first in range(0, len(window.picks), JOB_ROWS):
                 picks = window.picks[first : first + JOB_ROWS]
                 self._exchange.write_picks(picks)
-                await self._replayer.run([*shapes, shape_for("head", len(picks))], rows, progress, filled)
+                ran.add(head := shape_for("head", len(picks)))
+                await self._replayer.run([*shapes, head], rows, progress, filled, window.timing)
                 choices += self._exchange.read_choices(picks)
                 shapes, rows = [], 1
                 progress(-1)
             if shapes:
-                await self._replayer.run(shapes, rows, progress, filled)
-        return Picked(choices, self._store.loads - loads)
+                await self._replayer.run(shapes, rows, progress, filled, window.timing)
+        return Picked(choices, self._store.loads - loads, self._new_kernels(ran), self._timing(window))
+
+    def _new_kernels(self, ran: set[Shape]) -> list[str]:
+        if ran <= self._shapes_run:
+            return []
+        self._shapes_run |= ran
+        commands = (command for shape in ran for command in transfers(self.plan.programs.by_shape[shape]))
+        return sorted({command.kernel.label for command in commands if isinstance(command, Launch)})
+
+    def _timing(self, window: Window) -> WindowTiming | None:
+        if not window.timing:
+            self._timekeeper.forget()
+            return None
+        position = max(span.start + len(span.tokens) for span in window.spans)
+        ceiling = self._copy_rate if window.timing == "kernels" else None
+        return self._timekeeper.close_window(window.prompt, position, ceiling)
 
     def _feeding(
         self, shape: Shape, window: Window, progress: Callable[[int], None]

@@ -29,6 +29,18 @@ class DeviceInfo:
 
 
 @dataclasses.dataclass(frozen=True)
+class Clock:
+    """The counter behind kernel timestamps."""
+
+    ticks_per_second: int
+    bits: int
+
+    def seconds(self, start: int, end: int) -> float:
+        """The counter wraps, with 32 bits every few minutes, so only shorter times can be told."""
+        return (end - start) % (1 << self.bits) / self.ticks_per_second
+
+
+@dataclasses.dataclass(frozen=True)
 class Adapter:
     """A device that has been found but not opened."""
 
@@ -36,6 +48,7 @@ class Adapter:
     handle: int
     info: DeviceInfo
     identity: bytes  # differs whenever compiled modules cannot be shared
+    clock: Clock
 
 
 def find_adapters(resolve: Callable[[str], int | None]) -> list[Adapter]:
@@ -70,7 +83,7 @@ def _drivers(api: Api) -> list[int]:
 def _describe(api: Api, handle: int) -> Adapter:
     driver = new(ze.ze_driver_properties_t)
     api.zeDriverGetProperties(api.driver, driver)
-    device = new(ze.ze_device_properties_t)
+    device = ze.ze_device_properties_t(stype=ze.ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2)
     api.zeDeviceGetProperties(handle, device)
     compute = new(ze.ze_device_compute_properties_t)
     api.zeDeviceGetComputeProperties(handle, compute)
@@ -97,4 +110,8 @@ def _describe(api: Api, handle: int) -> Adapter:
         compute_units=device.numSlices * device.numSubslicesPerSlice,
         matrix_engines=bool(dot_products.flags & intel.DPAS),
     )
-    return Adapter(api, handle, info, bytes(device.uuid) + bytes(driver.uuid) + version.to_bytes(4))
+    identity = bytes(device.uuid) + bytes(driver.uuid) + version.to_bytes(4)
+    # With the structure type of 1.2 the resolution is in ticks a second, not in whole nanoseconds.
+    return Adapter(
+        api, handle, info, identity, Clock(device.timerResolution, device.kernelTimestampValidBits)
+    )

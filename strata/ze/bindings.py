@@ -14,6 +14,7 @@ from ctypes import (
 
 ZE_API_VERSION_CURRENT = 0x10011
 ZE_EXTERNAL_MEMORY_MAPPING_EXT_NAME = b"ZE_extension_external_memmap_sysmem"
+ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2 = 0x20006
 
 # ze_result_t
 ZE_RESULT_SUCCESS = 0x0
@@ -402,6 +403,20 @@ class ze_event_desc_t(Structure):
     )
 
 
+class ze_kernel_timestamp_data_t(Structure):
+    _fields_ = (
+        ("kernelStart", c_uint64),
+        ("kernelEnd", c_uint64),
+    )
+
+
+class ze_kernel_timestamp_result_t(Structure):
+    _fields_ = (
+        ("global", ze_kernel_timestamp_data_t),
+        ("context", ze_kernel_timestamp_data_t),
+    )
+
+
 class ze_external_memmap_sysmem_ext_desc_t(Structure):
     STYPE = 0x20037
     _fields_ = (
@@ -656,5 +671,9 @@ PROTOTYPES: dict[str, tuple[type, ...]] = {
     ),
     "zeEventHostReset": (
         c_void_p,  # hEvent
+    ),
+    "zeEventQueryKernelTimestamp": (
+        c_void_p,  # hEvent
+        POINTER(ze_kernel_timestamp_result_t),  # dstptr
     ),
 }

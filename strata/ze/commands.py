@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from strata._errors import DeviceError
 from strata.ze import bindings as ze
 from strata.ze.api import Api
-from strata.ze.events import Event
+from strata.ze.events import Event, Timer
 from strata.ze.memory import Buffer
 from strata.ze.module import Kernel, word
 
@@ -25,7 +25,12 @@ class CommandList:
         self.name = name
 
     def launch(
-        self, kernel: Kernel, groups: tuple[int, int, int], group_size: int, args: Sequence[Argument]
+        self,
+        kernel: Kernel,
+        groups: tuple[int, int, int],
+        group_size: int,
+        args: Sequence[Argument],
+        timer: Timer | None = None,
     ) -> None:
         """An int is passed as 32 bits, a float as f32 and None as a null pointer."""
         # A kernel remembers its last arguments, so no driver would notice a missing one.
@@ -40,7 +45,9 @@ class CommandList:
                 api.zeKernelSetArgumentValue(kernel.handle, index, ctypes.sizeof(value), ctypes.byref(value))
         api.zeKernelSetGroupSize(kernel.handle, group_size, 1, 1)
         counts = ze.ze_group_count_t(*groups)
-        api.zeCommandListAppendLaunchKernel(self.handle, kernel.handle, counts, *_NO_EVENTS)
+        api.zeCommandListAppendLaunchKernel(
+            self.handle, kernel.handle, counts, timer and timer.handle, 0, None
+        )
 
     def copy(self, dst: Buffer, src: Buffer) -> None:
         """Copy all of `src` to the start of `dst`."""

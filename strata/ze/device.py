@@ -9,7 +9,7 @@ from strata._errors import DeviceError
 from strata.ze import bindings as ze
 from strata.ze.adapter import Adapter
 from strata.ze.api import new
-from strata.ze.events import Event, EventPool
+from strata.ze.events import Event, EventPool, Timer
 from strata.ze.memory import Buffer, HostBuffer, map_pages, view_of
 from strata.ze.module import LARGE_REGISTERS, Module
 from strata.ze.queue import Queue
@@ -25,10 +25,11 @@ _unreleased: set["Device"] = set()
 class Device:
     def __init__(self, adapter: Adapter) -> None:
         self.info = adapter.info
+        self.clock = adapter.clock
         self._adapter = adapter
         self._api = api = adapter.api
         self._buffers: set[Buffer] = set()
-        self._owned: list[Module | EventPool] = []
+        self._owned: list[Module | EventPool[Event]] = []
         self._closed = False
 
         extensions = api.array(
@@ -92,7 +93,12 @@ class Device:
         return module
 
     def new_events(self, count: int) -> list[Event]:
-        pool = EventPool(self._adapter, self._context, count)
+        pool = EventPool(self._adapter, self._context, count, Event)
+        self._owned.append(pool)
+        return list(pool.events)
+
+    def new_timers(self, count: int) -> list[Timer]:
+        pool = EventPool(self._adapter, self._context, count, Timer)
         self._owned.append(pool)
         return list(pool.events)
 

@@ -1,6 +1,7 @@
 """Events: signalled by a barrier, awaited by a list or polled by the host."""
 
 import ctypes
+from typing import Generic, TypeVar
 
 from strata.ze import bindings as ze
 from strata.ze.adapter import Adapter
@@ -21,20 +22,38 @@ class Event:
         self._api.zeEventHostReset(self.handle)
 
 
-class EventPool:
-    def __init__(self, adapter: Adapter, context: int, count: int) -> None:
+class Timer(Event):
+    """An event that notes when the launch or barrier that signals it started and ended."""
+
+    def take(self) -> tuple[int, int]:
+        """Both times, in ticks of the device's clock. For use after the fence; it resets the event."""
+        result = ze.ze_kernel_timestamp_result_t()
+        self._api.zeEventQueryKernelTimestamp(self.handle, result)
+        self.reset()
+        ticks = getattr(result, "global")
+        return ticks.kernelStart, ticks.kernelEnd
+
+
+_E = TypeVar("_E", bound=Event, covariant=True)
+
+
+class EventPool(Generic[_E]):
+    def __init__(self, adapter: Adapter, context: int, count: int, kind: type[_E]) -> None:
         self._api = api = adapter.api
-        pool = new(ze.ze_event_pool_desc_t, flags=ze.ZE_EVENT_POOL_FLAG_HOST_VISIBLE, count=count)
+        flags = ze.ZE_EVENT_POOL_FLAG_HOST_VISIBLE
+        if kind is Timer:
+            flags |= ze.ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP
+        pool = new(ze.ze_event_pool_desc_t, flags=flags, count=count)
         self._handle = api.create(api.zeEventPoolCreate, context, pool, 1, ctypes.c_void_p(adapter.handle))
-        self.events = []
+        self.events: list[_E] = []
         for index in range(count):
             desc = new(
                 ze.ze_event_desc_t,
                 index=index,
-                signal=ze.ZE_EVENT_SCOPE_FLAG_HOST,
+                signal=0 if kind is Timer else ze.ZE_EVENT_SCOPE_FLAG_HOST,  # a timer should flush no cache
                 wait=ze.ZE_EVENT_SCOPE_FLAG_DEVICE,
             )
-            self.events.append(Event(api, api.create(api.zeEventCreate, self._handle, desc)))
+            self.events.append(kind(api, api.create(api.zeEventCreate, self._handle, desc)))
 
     def destroy(self) -> None:
         for event in self.events:

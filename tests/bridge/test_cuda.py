@@ -43,9 +43,10 @@ def test_a_missing_twin_names_the_remedy(tmp_path):
 def test_a_changed_twin_changes_the_digest(tmp_path):
     twin = tmp_path / "twin.ptx"
     twin.write_bytes(b"before")
-    before = twins_digest(tmp_path)
+    before = twins_digest(tmp_path, True)
+    assert twins_digest(tmp_path, False) != before
     twin.write_bytes(b"after")
-    assert twins_digest(tmp_path) != before
+    assert twins_digest(tmp_path, True) != before
 
 
 def test_missing_bindings_name_the_remedy(monkeypatch):

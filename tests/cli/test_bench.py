@@ -18,15 +18,19 @@ def test_each_test_is_warmed_up_then_repeated_on_fresh_ids(call, workers, tiny_g
         assert len(test["samples"]) == 3
         assert test["tokens_per_second"] == statistics.mean(test["samples"])
         assert test["deviation"] == statistics.stdev(test["samples"])
-    assert [len(prompt) for prompt in prompts(workers)] == [12] * 4 + [1] * 4
+    assert [len(prompt) for prompt in prompts(workers)] == [12] * 4 + [1] * 5
     assert len({tuple(prompt) for prompt in prompts(workers)[:4]}) == 4
-    assert sum(not window.prompt for window in workers.windows()) == 4 * 4
+    assert sum(not window.prompt for window in workers.windows()) == 5 * 4
+    assert [window.timing for window in workers.windows()] == [None] * (4 + 4 * 5) + ["window"] * 5
 
 
 def test_depth_fills_the_context_before_decoding(call, workers, tiny_gguf):
     _, out, _ = call(main, "bench", tiny_gguf, "--prompt", 0, "--generate", 2, "--depth", 9, "--repeats", 1)
-    assert re.fullmatch(r"tg2 @ d9 +\d+\.\d\d", out.splitlines()[-1])
-    assert [window.spans[0].start for window in workers.windows()] == [0, 9, 10] * 2
+    assert re.fullmatch(r"tg2 @ d9 +\d+\.\d\d", out.splitlines()[-2])
+    assert out.endswith(
+        "7,000 us on the device, 1,000 us stalled within it, 2,000 us between steps (20.0%)\n"
+    )
+    assert [window.spans[0].start for window in workers.windows()] == [0, 9, 10] * 3
 
 
 def test_the_seed_decides_the_ids_and_the_sampling(call, workers, tiny_gguf):

@@ -21,6 +21,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
+from strata._types import WindowTiming
 from strata.worker import messages
 from strata.worker.channel import WorkerChannel
 
@@ -105,6 +106,18 @@ def _choose(script, window, pick):
     return messages.Choice(token, logprob(token), top)
 
 
+def _timing(window):
+    return WindowTiming(
+        prompt=window.prompt,
+        launches=5,
+        device_seconds=0.5 if window.prompt else 0.007,
+        stalled_seconds=0.001,
+        host_seconds=0.002,
+        kernels=(),
+        copy_bytes_per_second=None,
+    )
+
+
 async def _serve(folder, connection):
     channel = WorkerChannel(connection)
     scripts = msgspec.json.decode((folder / "scripts.json").read_bytes(), type=list[Script])
@@ -141,7 +154,8 @@ async def _serve(folder, connection):
             await anyio.sleep(script.delay / (script.beats + 1))
             channel.send(messages.Beat(layer))
         await anyio.sleep(script.delay / (script.beats + 1))
-        channel.send(messages.Picked([_choose(script, window, pick) for pick in window.picks], 1))
+        choices = [_choose(script, window, pick) for pick in window.picks]
+        channel.send(messages.Picked(choices, 1, timing=_timing(window) if window.timing else None))
 
 
 if __name__ == "__main__":

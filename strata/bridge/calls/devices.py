@@ -56,7 +56,14 @@ class DeviceCalls:
 
     def zeDeviceGetProperties(self, device: Handle, out: Pointer) -> None:
         self._state.get(device, DeviceObject)
-        struct, properties = checked(out, extensible=True), self._properties
+        properties = self._properties
+        if out and out[0].stype == ze.ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES_1_2:
+            struct = out.contents
+            struct.timerResolution = properties.ticks_per_second
+        else:
+            struct = checked(out, extensible=True)
+            struct.timerResolution = 10**9 // properties.ticks_per_second
+        struct.timestampValidBits = struct.kernelTimestampValidBits = properties.tick_bits
         struct.type = ze.ZE_DEVICE_TYPE_GPU if properties.gpu else ze.ZE_DEVICE_TYPE_CPU
         struct.flags = 0 if properties.gpu else ze.ZE_DEVICE_PROPERTY_FLAG_INTEGRATED
         struct.vendorId = properties.vendor_id

@@ -1,8 +1,8 @@
 """Event pools and events."""
 
 import dataclasses
+from typing import Any
 
-from strata.bridge import backend
 from strata.bridge.backend import ZeError
 from strata.bridge.calls.state import Context, DeviceObject, Handle, Pointer, State, checked
 from strata.ze import bindings as ze
@@ -12,6 +12,7 @@ from strata.ze import bindings as ze
 class EventPool:
     context: Context
     host_visible: bool
+    timestamps: bool
     free: set[int]  # indices
 
 
@@ -19,7 +20,7 @@ class EventPool:
 class Event:
     pool: EventPool
     index: int
-    inner: backend.Event
+    inner: Any  # the backend's timer in a pool of timestamps, and its event otherwise
 
 
 class EventCalls:
@@ -35,7 +36,10 @@ class EventCalls:
         if not struct.count:
             raise ZeError("an event pool cannot be empty", ze.ZE_RESULT_ERROR_INVALID_SIZE)
         host_visible = bool(struct.flags & ze.ZE_EVENT_POOL_FLAG_HOST_VISIBLE)
-        pool = EventPool(self._state.get(context, Context), host_visible, set(range(struct.count)))
+        timestamps = bool(struct.flags & ze.ZE_EVENT_POOL_FLAG_KERNEL_TIMESTAMP)
+        pool = EventPool(
+            self._state.get(context, Context), host_visible, timestamps, set(range(struct.count))
+        )
         out[0] = self._state.add(pool, context)
 
     def zeEventPoolDestroy(self, pool: Handle) -> None:
@@ -47,7 +51,9 @@ class EventCalls:
         struct = checked(desc)
         if struct.index not in pool.free:
             raise ZeError(f"event index {struct.index} is taken or outside its pool")
-        event = Event(pool, struct.index, self._state.backend.new_event(struct.signal))
+        backend = self._state.backend
+        inner = backend.new_timer() if pool.timestamps else backend.new_event(struct.signal)
+        event = Event(pool, struct.index, inner)
         pool.free.remove(struct.index)
         out[0] = self._state.add(event, handle)
 
@@ -57,14 +63,28 @@ class EventCalls:
         event.pool.free.add(event.index)
         self._state.remove(handle)
 
-    def zeEventQueryStatus(self, event: Handle) -> int:
-        return ze.ZE_RESULT_SUCCESS if self._on_host(event).signalled() else ze.ZE_RESULT_NOT_READY
+    def zeEventQueryStatus(self, handle: Handle) -> int:
+        event = self._on_host(handle)
+        signalled = event.inner.nanoseconds() if event.pool.timestamps else event.inner.signalled()
+        return ze.ZE_RESULT_SUCCESS if signalled else ze.ZE_RESULT_NOT_READY
+
+    def zeEventQueryKernelTimestamp(self, handle: Handle, out: Pointer) -> int:
+        event = self._on_host(handle)
+        if not event.pool.timestamps:
+            raise ZeError("the event's pool was made without KERNEL_TIMESTAMP")
+        if (times := event.inner.nanoseconds()) is None:
+            return ze.ZE_RESULT_NOT_READY
+        properties, result = self._state.backend.properties, out.contents
+        rate, mask = properties.ticks_per_second, (1 << properties.tick_bits) - 1
+        result.context = times[0] * rate // 10**9 & mask, times[1] * rate // 10**9 & mask
+        setattr(result, "global", result.context)
+        return ze.ZE_RESULT_SUCCESS
 
     def zeEventHostReset(self, event: Handle) -> None:
-        self._on_host(event).reset()
+        self._on_host(event).inner.reset()
 
-    def _on_host(self, handle: Handle) -> backend.Event:
+    def _on_host(self, handle: Handle) -> Event:
         event = self._state.get(handle, Event)
         if not event.pool.host_visible:
             raise ZeError("the host uses an event whose pool is not HOST_VISIBLE")
-        return event.inner
+        return event

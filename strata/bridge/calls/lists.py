@@ -62,7 +62,9 @@ class ListCalls:
     def zeCommandListAppendLaunchKernel(
         self, handle: Handle, kernel_handle: Handle, counts: Pointer, signal: Handle, waits: int, _: Pointer
     ) -> None:
-        target = self._open(handle, signal, waits)
+        timed = bool(signal) and self._state.get(signal, Event).pool.timestamps
+        target = self._open(handle, None if timed else signal, waits)
+        timer = self._event(target, signal).inner if timed else None
         kernel = self._state.get(kernel_handle, Kernel)
         name = kernel.signature.name
         same_context(kernel.module.context, target.context, f"kernel {name}")
@@ -81,7 +83,13 @@ class ListCalls:
         arguments = tuple(kernel.arguments[index] for index in indices)
         target.commands.append(
             Launch(
-                kernel.module.program, kernel.signature, groups, kernel.group_size, arguments, kernel.indirect
+                kernel.module.program,
+                kernel.signature,
+                groups,
+                kernel.group_size,
+                arguments,
+                kernel.indirect,
+                timer,
             )
         )
 
@@ -119,11 +127,20 @@ class ListCalls:
 
     def zeCommandListAppendBarrier(self, handle: Handle, signal: Handle, waits: int, _: Pointer) -> None:
         target = self._open(handle, None, waits)
-        target.commands.append(Barrier(self._event(target, signal).inner if signal else None))
+        event = self._event(target, signal) if signal else None
+        if event and event.pool.timestamps:
+            if not self._state.queue_group(target.ordinal).compute:
+                raise unsupported("timestamps on a copy queue")
+            target.commands.append(Barrier(None, event.inner))
+        else:
+            target.commands.append(Barrier(event and event.inner))
 
     def zeCommandListAppendWaitOnEvents(self, handle: Handle, count: int, events: Pointer) -> None:
         target = self._open(handle)
-        target.commands += [Wait(self._event(target, events[index]).inner) for index in range(count)]
+        awaited = [self._event(target, events[index]) for index in range(count)]
+        if any(event.pool.timestamps for event in awaited):
+            raise unsupported("waits for timestamp events")
+        target.commands += [Wait(event.inner) for event in awaited]
 
     def _open(self, handle: Handle, signal: Handle = None, waits: int = 0) -> CommandList:
         if signal or waits:

@@ -17,7 +17,7 @@ from strata.bridge.reflect import Reflection
 from strata.bridge.sim.cards import Card
 from strata.bridge.sim.ordering import Ordering
 from strata.bridge.sim.phases import split
-from strata.bridge.sim.queues import Engines, SimEvent, SimQueue, SimRecording
+from strata.bridge.sim.queues import Engines, SimEvent, SimQueue, SimRecording, SimTimer
 from strata.ze import bindings as ze
 from strata.ze.memory import map_pages, round_up
 
@@ -108,6 +108,9 @@ class SimBackend:
 
     def new_event(self, signal_scope: int) -> SimEvent:
         return SimEvent(self._engines, signal_scope)
+
+    def new_timer(self) -> SimTimer:
+        return SimTimer(self._engines)
 
     def new_queue(self, group: QueueGroup) -> SimQueue:
         return SimQueue(self._engines, self._cpu.new_queue(group))

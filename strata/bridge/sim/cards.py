@@ -39,6 +39,8 @@ class Card:
                 QueueGroup(compute=True, queues=1, max_fill_pattern=128),
                 QueueGroup(compute=False, queues=1, max_fill_pattern=self.copy_fill_pattern),
             ),
+            ticks_per_second=19_200_000,
+            tick_bits=32,
             matrix_engines=True,
         )
 

@@ -56,6 +56,8 @@ def split(commands: Sequence[Command]) -> list[Phase]:
     phases = [Phase()]
     for index, command in enumerate(commands):
         phase = phases[-1]
+        if isinstance(command, Launch | Barrier) and command.timer:
+            phase.resources.add(command.timer)
         match command:
             case Barrier(signal):
                 phase.end = command

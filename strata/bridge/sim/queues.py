@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from strata.bridge.backend import Allocation, ZeError
-from strata.bridge.cpu_replay import CpuEvent, CpuJob, CpuQueue, CpuRecording
+from strata.bridge.cpu_replay import CpuEvent, CpuJob, CpuQueue, CpuRecording, CpuTimer
 from strata.bridge.sim.ordering import Clock, Ordering, in_flight
 from strata.bridge.sim.phases import Phase
 from strata.ze import bindings as ze
@@ -48,6 +48,21 @@ class SimEvent(CpuEvent):
 
     def reset(self) -> None:
         self._engines.ordering.reset(self)
+        super().reset()
+
+    def close(self) -> None:
+        self.reset()
+        self.destroyed = True
+
+
+class SimTimer(CpuTimer):
+    def __init__(self, engines: Engines) -> None:
+        super().__init__()
+        self.destroyed = False
+        self._ordering = engines.ordering
+
+    def reset(self) -> None:
+        self._ordering.require_idle(self, "an event is reset or destroyed")
         super().reset()
 
     def close(self) -> None:

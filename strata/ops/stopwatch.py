@@ -1,0 +1,67 @@
+"""Times commands on memory of their own, and finds how fast a device can copy."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from strata.ops.binding import Binding, Timers
+from strata.ops.kernels import Kernels
+from strata.ops.layout import Layout
+from strata.ops.program import Command, Copy, Kind, Launch, Region, Storage, storages, transfers
+from strata.ops.rowwise import gather
+from strata.ops.step import Rows, Step
+from strata.ze.device import Device
+
+_DEADLINE = 120
+_NOISE_BYTES = 16 << 20
+_REPEATS = 5
+_COPY_BYTES = 256 << 20  # more than caches hold; twice this fits in the memory that a plan leaves free
+_COPY_WIDTH = 1 << 18  # floats
+_CARD_PASSES = 8  # so that filling and draining a card's cache counts for little
+
+
+def numbers(values: Sequence[int]) -> Region:
+    data = np.array(values, "<u4").tobytes()
+    return Storage("numbers", len(data), Kind.STATE, data).at()
+
+
+async def seconds(device: Device, kernels: Kernels, commands: Sequence[Command]) -> float:
+    """The median time of the commands, by the device's clock. Memory without contents gets noise."""
+    await kernels.build(command.kernel for command in transfers(commands) if isinstance(command, Launch))
+    # Any two or four of these bytes are a small, normal float.
+    noise = np.random.default_rng(0).integers(0x28, 0x38, _NOISE_BYTES, np.uint8).tobytes()
+    sources: dict[bytes, Storage] = {}
+    fills = []
+    for storage in storages(commands):
+        data = storage.contents or noise
+        source = sources.setdefault(data, Storage("source", len(data), Kind.HOST))
+        for start in range(0, storage.nbytes, len(data)):
+            nbytes = min(len(data), storage.nbytes - start)
+            fills.append(Copy(storage.at(start, nbytes), source.at(0, nbytes)))
+    binding = Binding(device, kernels, Layout([commands], sources.values(), 1 << 30))
+    for data, source in sources.items():
+        binding.view(source.at())[:] = data
+    filling = binding.record("fill", fills)
+    await device.compute.submit([filling]).wait(_DEADLINE)
+
+    start, end = device.new_timers(2)
+    timed, times = binding.record("timed", commands, timers=Timers(start, end)), []
+    for _ in range(1 + _REPEATS):
+        await device.compute.submit([timed]).wait(_DEADLINE)
+        times.append(device.clock.seconds(start.take()[0], end.take()[1]))
+    filling.destroy()
+    timed.destroy()
+    binding.free()
+    return statistics.median(times[1:])
+
+
+async def copy_rate(device: Device, kernels: Kernels) -> float:
+    """Bytes read plus bytes written a second, by a kernel or by the driver's copy, whichever is faster."""
+    rows = _COPY_BYTES // (4 * _COPY_WIDTH)
+    step = Step(kernels.target, rows, numbers([rows]))
+    source = Storage("copied", _COPY_BYTES, Kind.STATE).at()
+    target = gather(step, Rows(source, _COPY_WIDTH, _COPY_WIDTH), numbers(range(rows))).floats
+    ways: list[list[Command]] = [step.commands, [Copy(target, source)]]
+    passes = 1 if kernels.target.cpu else _CARD_PASSES
+    return 2 * passes * _COPY_BYTES / min([await seconds(device, kernels, way * passes) for way in ways])

@@ -1,0 +1,73 @@
+"""Turns the timestamps of a window's lists into its timing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from strata._types import KernelTiming, WindowTiming
+from strata.ops.binding import Timers
+from strata.ops.program import Launch
+from strata.ze.adapter import Clock
+
+
+@dataclass(frozen=True)
+class Timed:
+    """What is timed in one list."""
+
+    timers: Timers
+    launches: Sequence[Launch]
+
+
+class Timekeeper:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._spans: list[tuple[int, int]] = []  # the ticks of this window's lists
+        self._launches = 0
+        self._timed: list[tuple[Launch, float]] = []
+        self._last_end: int | None = None
+
+    def collect(self, timed: Timed) -> None:
+        """After a list's fence."""
+        timers = timed.timers
+        self._spans.append((timers.start.take()[0], timers.end.take()[1]))
+        self._launches += len(timed.launches)
+        if timers.launches:
+            durations = (self._clock.seconds(*timer.take()) for timer in timers.launches)
+            self._timed += zip(timed.launches, durations, strict=True)
+
+    def forget(self) -> None:
+        """A window has run untimed."""
+        self._last_end = None
+
+    def close_window(self, prompt: bool, position: int, copy_rate: float | None) -> WindowTiming:
+        """`position` is the count of tokens that the window's last row could see."""
+        seconds, start, end = self._clock.seconds, self._spans[0][0], self._spans[-1][1]
+        busy = sum(seconds(*span) for span in self._spans)
+        timing = WindowTiming(
+            prompt=prompt,
+            launches=self._launches,
+            device_seconds=busy,
+            stalled_seconds=max(seconds(start, end) - busy, 0.0),
+            host_seconds=None if self._last_end is None else seconds(self._last_end, start),
+            kernels=_by_kernel(self._timed, position),
+            copy_bytes_per_second=copy_rate,
+        )
+        self._spans, self._launches, self._timed, self._last_end = [], 0, [], end
+        return timing
+
+
+def _by_kernel(timed: Sequence[tuple[Launch, float]], position: int) -> tuple[KernelTiming, ...]:
+    alike: dict[tuple[str, tuple[int, int, int], int, int], list[float]] = {}
+    for launch, seconds in timed:
+        key = launch.kernel.label, launch.grid, launch.team, launch.bytes_moved(position)
+        alike.setdefault(key, []).append(seconds)
+    return tuple(
+        KernelTiming(
+            name=name,
+            grid=grid,
+            team=team,
+            launches=len(times),
+            seconds=sum(times),
+            bytes=nbytes * len(times),
+        )
+        for (name, grid, team, nbytes), times in alike.items()
+    )
