@@ -40,7 +40,13 @@ def embed(step: Step, rows: Region, table: Matrix, output: Rows, gain: float = 1
     (slab,) = table.slabs
     kernel = step.target.kernel("embed", "embed", weights=slab.type.name)
     step.launch(
-        kernel, [step.rows], [output.floats], [table.storage.at(), rows, step.live], slab.blocks, gain
+        kernel,
+        [step.rows],
+        [output.floats],
+        [table.storage.at(), rows, step.live],
+        slab.blocks,
+        gain,
+        moved=step.rows * (slab.row_bytes + 4 * slab.columns),
     )
 
 
