@@ -52,7 +52,7 @@ class CudaTimer:
         return (start, end) if start and end else None
 
     def reset(self) -> None:
-        self._times[:] = 0, 0
+        self._times[:] = [0, 0]
 
     def close(self) -> None:
         self._release(self._word)

@@ -36,9 +36,9 @@ async def seconds(device: Device, kernels: Kernels, commands: Sequence[Command])
     for storage in storages(commands):
         data = storage.contents or noise
         source = sources.setdefault(data, Storage("source", len(data), Kind.HOST))
-        for start in range(0, storage.nbytes, len(data)):
-            nbytes = min(len(data), storage.nbytes - start)
-            fills.append(Copy(storage.at(start, nbytes), source.at(0, nbytes)))
+        for offset in range(0, storage.nbytes, len(data)):
+            nbytes = min(len(data), storage.nbytes - offset)
+            fills.append(Copy(storage.at(offset, nbytes), source.at(0, nbytes)))
     binding = Binding(device, kernels, Layout([commands], sources.values(), 1 << 30))
     for data, source in sources.items():
         binding.view(source.at())[:] = data

@@ -16,6 +16,7 @@ async def exercise(device):
     np.frombuffer(source.view, np.float32)[:] = range(COUNT)
     scale = device.load_module(spirv("basic"), {}).kernel("scale", indirect=True)
     uploaded, scaled = device.new_events(2)
+    (timer,) = device.new_timers(1)
 
     upload = device.copy.new_list("upload")
     upload.copy(x, source)
@@ -26,7 +27,7 @@ async def exercise(device):
     compute.fill(y)
     compute.barrier()
     compute.wait(uploaded)
-    compute.launch(scale, (COUNT // 16, 1, 1), 16, [y, x, 3.0, 1])
+    compute.launch(scale, (COUNT // 16, 1, 1), 16, [y, x, 3.0, 1], timer)
     compute.barrier(scaled)
     compute.copy(result, y)
     compute.close()
@@ -35,5 +36,6 @@ async def exercise(device):
     await second.wait(DEADLINE, progress=[scaled], on_progress=lambda _: None)
     await first.wait(DEADLINE)
     uploaded.reset()
+    assert 0 < device.clock.seconds(*timer.take()) < DEADLINE
     compute.reset()
     return np.frombuffer(result.view, np.float32).tolist()
