@@ -1,61 +1,26 @@
-// Causal attention over the paged cache, a page at a time with a running softmax.
+// Causal attention over the paged cache, a stretch of cells at a time with a running softmax.
 //
 // A row sees its own position and all before it or, if RATIO is not 0, the blocks of RATIO cells in its
-// `selection` (see indexer.cl), which are then what is cut into pages.
+// `selection` (see indexer.cl), which are then what is cut into stretches.
 //
-// Split s of a row takes its pages s, s + splits and so on, and leaves unnormalised `sums`
+// Split s of a row takes its stretches s, s + splits and so on, and leaves unnormalised `sums`
 // [row][split][head][SIZE] with their `stats` (largest score, total weight); `merge` joins them.
-// Which split takes a page depends on its position alone, so a row's companions change nothing.
+// Which split takes a cell depends on its position alone, so a row's companions change nothing.
 #include "activations.h"
-#include "cache.h"
+#include "attention.h"
 
-#define SIZE CONSTANT(0, 64)  // of a head
-#define MAX_SIZE 256
-#define GROUP CONSTANT(1, 1)  // query heads per KV head
-#define RATIO CONSTANT(2, 0)
-#define KEY_BITS CONSTANT(3, 16)
-#define VALUE_BITS CONSTANT(4, 16)
 #define TILE_QUERIES 16
 
 #define KEY(entry, i) cached(keys, KEY_BITS, SIZE, entry, i)
 #define VALUE(entry, i) cached(values, VALUE_BITS, SIZE, entry, i)
-
-// `kept` is the most blocks in a selection. A prompt's rows before position `border` are for
-// attend_prompt, and the others for attend_rows.
-#define ATTEND_PARAMETERS                                                                          \
-    global float *restrict sums, global float2 *restrict stats, global const float *restrict queries, \
-        global const uchar *restrict keys, global const uchar *restrict values,                    \
-        global const uint *restrict pages, global const uint *restrict selection,                  \
-        global const Row *restrict rows, global const uint *restrict live, uint kv_heads, uint splits, \
-        uint kept, uint border
-#define ATTEND_ARGUMENTS                                                                           \
-    sums, stats, queries, keys, values, pages, selection, rows, live, kv_heads, splits, kept, border
-
-// The number of cells that a row sees.
-INLINE uint seen_from(uint position, uint kept) {
-    return RATIO ? SMALLER(position + 1, kept * RATIO + ((position + 1) & (RATIO - 1))) : position + 1;
-}
-
-// Cell `index` of those that row `number` sees.
-INLINE uint selected_cell(global const uint *selection, uint kept, uint number, uint index) {
-    return selection[(ulong)number * (kept + 1) + index / LARGER(RATIO, 1)] + (index & (RATIO - 1));
-}
-
-INLINE uint rows_before(uint border, global const Row *rows, uint live) {
-    return SMALLER(live, border - SMALLER(border, rows->position));
-}
-
-// Where query `number` of a KV head lies among all heads, counting queries as [row][GROUP].
-INLINE uint head_index(uint number, uint kv_head, uint kv_heads, uint split, uint splits) {
-    return ((number / GROUP * splits + split) * kv_heads + kv_head) * GROUP + number % GROUP;
-}
 
 // attend_rows: rows of any sequences. Grid: (KV heads * splits, tiles of a row's queries, rows).
 // attend_prompt: consecutive rows of one sequence. Grid: (KV heads * splits, tiles of all queries).
 #ifdef CPU
 #include "attention_cpu.h"
 #else
-#include "attention_gpu.h"
+#include "attention_prompt_gpu.h"
+#include "attention_rows_gpu.h"
 #endif
 
 // Undoes the Hadamard transform of a span of values.
@@ -75,34 +40,91 @@ INLINE Share unmixed(Share y) {
     return y;
 }
 
-// With `gates`, [row][head][2 * SIZE], each value is multiplied by its gate's sigmoid.
+// With `gates`, [row][head][2 * SIZE], each value is multiplied by its gate's sigmoid. The kernel that
+// filled `sums` had stretches of `shared_stretch` cells before `border`, and of `stretch` from there on.
+#define MERGE_PARAMETERS                                                                           \
+    FORMS, global const float *sums, global const float2 *stats,                                   \
+        global const float *gates, global const Row *rows, global const uint *live, uint heads,    \
+        uint splits, uint kept, uint border, uint shared_stretch, uint stretch, uint gate_stride
+#define USED_SPLITS(position)                                                                      \
+    SMALLER(splits, divide_up(seen_from(position, kept), position < border ? shared_stretch : stretch))
+
+INLINE Share gates_of(global const float *gates, uint gate_stride, uint span) {
+    Share gate = {0};
+    ulong start = (ulong)GRID(0) * gate_stride + span / (SIZE / SPAN) * SIZE;
+    if (gates) EACH_PART(p) gate.part[p] = CONST_VECS(gates + start)[vec_of(span, p)];
+    return gate;
+}
+
+INLINE Share finished(Share y, float total, bool gated, Share gate) {
+    EACH_PART(p) y.part[p] *= 1 / total;
+    if (value_mix(VALUE_BITS) == SPAN) y = unmixed(y);
+    if (gated) EACH_PART(p) y.part[p] /= 1 + exp(-gate.part[p]);
+    return y;
+}
+
 // Grid: (rows, teams per row).
-TEAM_KERNEL void merge(FORMS, global const float *sums,
-                       global const float2 *stats, global const float *gates, global const Row *rows,
-                       global const uint *live, uint heads, uint splits, uint kept, uint gate_stride) {
+TEAM_KERNEL void merge(MERGE_PARAMETERS) {
     if (GRID(0) >= *live) return;
-    uint used = SMALLER(splits, divide_up(seen_from(rows[GRID(0)].position, kept), PAGE));
-    uint spans = heads * (SIZE / SPAN);
+    uint used = USED_SPLITS(rows[GRID(0)].position), spans = heads * (SIZE / SPAN);
     sums += (ulong)GRID(0) * splits * spans * SPAN;
     stats += GRID(0) * splits * heads;
     EACH_SPAN(span, mine, spans, GRID(1), GRID_SIZE(1)) {
+        Share y = {0}, gate = gates_of(gates, gate_stride, span);
         global const float2 *stat = stats + span / (SIZE / SPAN);
         float top = stat[0].x, total = 0;
         for (uint s = 1; s < used; s++) top = LARGER(top, stat[s * heads].x);
-        Share y;
-        EACH_PART(p) y.part[p] = 0;
         for (uint s = 0; s < used; s++) {
             float share = used == 1 ? 1 : exp(stat[s * heads].x - top);
             total = fma(share, stat[s * heads].y, total);
             EACH_PART(p)
                 y.part[p] = fma((Vec)share, CONST_VECS(sums)[vec_of(s * spans + span, p)], y.part[p]);
         }
-        EACH_PART(p) y.part[p] *= 1 / total;
-        if (value_mix(VALUE_BITS) == SPAN) y = unmixed(y);
-        if (gates) {
-            global const float *gate = gates + (ulong)GRID(0) * gate_stride + span / (SIZE / SPAN) * SIZE;
-            EACH_PART(p) y.part[p] /= 1 + exp(-CONST_VECS(gate)[vec_of(span, p)]);
-        }
+        y = finished(y, total, gates != 0, gate);
         store_span(floats, rounded, halves, GRID(0) * spans + span, mine, y);
     }
 }
+
+#ifndef CPU
+#define MAX_SPLITS 160
+#define EACH_SPLIT(j) UNROLL for (uint j = 0; j < MAX_SPLITS / TEAM_SPANS; j++)
+
+// The same for few rows of many splits: a team shares the splits of one span. Grid: (rows, spans).
+TEAM_KERNEL void merge_wide(MERGE_PARAMETERS) {
+    TEAM_SPACE(space);
+    local Vec parts[TEAM];
+    local float totals[TEAM_SPANS];
+    if (GRID(0) >= *live) return;
+    uint used = USED_SPLITS(rows[GRID(0)].position), spans = GRID_SIZE(1), span = GRID(1);
+    sums += (ulong)GRID(0) * splits * spans * SPAN;
+    stats += GRID(0) * splits * heads + span / (SIZE / SPAN);
+
+    Share y = {0}, gate = gates_of(gates, gate_stride, span);
+    float2 stat[MAX_SPLITS / TEAM_SPANS];
+    Vec sum[MAX_SPLITS / TEAM_SPANS];
+    EACH_SPLIT(j) {
+        uint s = j * TEAM_SPANS + MEMBER / SPAN_LANES;
+        stat[j] = s < used ? stats[s * heads] : (float2)(-FLT_MAX, 0);
+        sum[j] = s < used ? CONST_VECS(sums)[vec_of(s * spans + span, 0)] : 0;
+    }
+    float top = -FLT_MAX, total = 0;
+    EACH_SPLIT(j) top = LARGER(top, stat[j].x);
+    top = team_max(top, space);
+    EACH_SPLIT(j) {
+        float share = exp(stat[j].x - top);
+        total = fma(share, stat[j].y, total);
+        y.part[0] = fma((Vec)share, sum[j], y.part[0]);
+    }
+    parts[MEMBER] = y.part[0];
+    if (MEMBER % SPAN_LANES == 0) totals[MEMBER / SPAN_LANES] = total;
+    team_sync();
+    if (MEMBER >= SUB_GROUP) return;
+    y.part[0] = total = 0;
+    TIGHT_LOOP for (uint i = 0; i < TEAM_SPANS; i++) {
+        y.part[0] += parts[i * SPAN_LANES + MEMBER % SPAN_LANES];
+        total += totals[i];
+    }
+    y = finished(y, total, gates != 0, gate);
+    store_span(floats, rounded, halves, GRID(0) * spans + span, MEMBER < SPAN_LANES, y);
+}
+#endif

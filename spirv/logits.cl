@@ -1,6 +1,6 @@
 // From the model's logits to those that are sampled: penalties, biases and the mask.
 #define GPU_TEAM 64
-#include "picks.h"
+#include "noise.h"
 
 // A tally is twice the token's count in the output, plus one if it is in the prompt.
 #define IN_PROMPT 1
@@ -28,12 +28,30 @@ TEAM_KERNEL void tally(global uint *tallies, global const Pick *picks, global co
     }
 }
 
+// The token that wins the race within a chunk whose largest logit is `top`. With none in it, the first.
+INLINE uint heat_winner(global const float *logits, uint chunk, float top, global const Pick *pick,
+                        local ulong *space) {
+    Vec best = -INFINITY;
+    UintVec tokens = chunk * CHUNK;
+    for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC) {
+        Vec gap = top - *CONST_VECS(logits + i), score = -gap;
+        if (!greedy(pick))
+            score = race_score(gap, 1 / pick->temperature, uniform_noise(noise_key(pick), i + IOTA));
+        tokens = score > best ? i + IOTA : tokens;
+        best = LARGER(score, best);
+    }
+    ulong winner = 0;
+    UNROLL for (uint i = 0; i < VEC; i++) winner = LARGER(winner, rank_of(best[i], tokens[i]));
+    return index_of(team_max(winner, space));
+}
+
 // Writes raw = gain * logits and adjusted, both padded to whole chunks with -infinity, and each
 // chunk's summaries. Grid: (picks, any number of teams sharing the chunks).
-TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float *summaries,
-                        global uint *tallies, global const float *logits, global const Pick *picks,
-                        global const uint *masks, global const uint *live, uint chunks, uint vocabulary,
-                        uint stride, float gain) {
+TEAM_KERNEL void adjust(global float *restrict raw, global float *restrict adjusted,
+                        global float *restrict summaries, global uint *restrict tallies,
+                        global const float *restrict logits, global const Pick *restrict picks,
+                        global const uint *restrict masks, global const uint *restrict live, uint chunks,
+                        uint vocabulary, uint stride, float gain) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
     global const Pick *pick = picks + GRID(0);
@@ -66,7 +84,9 @@ TEAM_KERNEL void adjust(global float *raw, global float *adjusted, global float 
         for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC)
             mass += exp(*AS_VECS(raw + base + i) - top);
         float total = team_sum(sum_of(mass), space), best = team_max(max_of(adjusted_top), space);
+        uint winner = filtered(pick) ? 0 : heat_winner(adjusted + base, chunk, best, pick, space);
         if (MEMBER) continue;
+        ((global uint *)summaries)[WINNER * chunks + chunk] = winner;
         summaries[RAW_TOP * chunks + chunk] = top;
         summaries[RAW_MASS * chunks + chunk] = total;
         summaries[ADJUSTED_TOP * chunks + chunk] = best;

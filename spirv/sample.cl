@@ -2,126 +2,172 @@
 //
 // A token's gap is how far its logit lies below the best. Each filter narrows the largest gap
 // allowed, keeping all ties at its edge, and a chunk whose best logit is beyond it is skipped.
-#include "picks.h"
+#include "histogram.h"
+#include "noise.h"
 
 #define CHUNK_LANES (TEAM == 1 ? 1 : 16)
-// In units of the temperature. A token further down is 2^-40 as likely as the best, and is never drawn.
-#define REACH 27.7f
+#define LANE_TOKENS (CHUNK / CHUNK_LANES)
+#define MAX_LISTED 1024
+#define MAX_NEAR 256
+#define UNLISTED (MAX_LISTED + 1)
+#define BINS 256
+
+typedef struct {
+    Scored list[MAX_LISTED];  // tokens with their gaps, in no order
+    uint near[MAX_NEAR];      // chunks
+    uint listed, near_count;
+    uint bins[BINS];
+    Crossing crossing;
+    ulong space[TEAM == 1 ? 1 : TEAM / 16];
+} Desk;
 
 typedef struct {
     global const float *logits;
     global const float *tops;  // of each chunk
     uint chunks;
     float best;
+    uint listed;  // the length of a list that has every candidate, or UNLISTED
 } Field;
 
-#define EACH_CANDIDATE(token, gap, field, limit)                                                   \
-    for (uint chunk = MEMBER / CHUNK_LANES; chunk < field.chunks; chunk += TEAM / CHUNK_LANES)     \
-        if (field.best - field.tops[chunk] <= (limit))                                             \
-            for (uint token = chunk * CHUNK + MEMBER % CHUNK_LANES; token < (chunk + 1) * CHUNK;   \
-                 token += CHUNK_LANES)                                                             \
-                for (float gap = field.best - field.logits[token], once = 1; once; once = 0)       \
-                    if (gap <= (limit))
+// A GPU's member asks for several items before it waits for any. Past the last, that one repeats.
+#define BATCH (TEAM == 1 ? 1 : 4)
+#define EACH_BATCH(first, count) ROLLED for (uint first = 0; first < (count); first += BATCH * TEAM)
+#define EACH_ITEM(j, item, first, count)                                                           \
+    UNROLL for (uint j = 0, item; item = SMALLER(first + j * TEAM + MEMBER, (count) - 1), j < BATCH; j++)
+#define REPEATED(j, first, count) (first + j * TEAM + MEMBER >= (count))
 
-INLINE Field survey(global const float *logits, global const float *tops, uint chunks, local ulong *space) {
+// Runs the statement for the tokens whose `gap` is within the limit.
+#define FOR_CANDIDATES(field, limit, ...)                                                          \
+    if (field.listed != UNLISTED) {                                                                \
+        ROLLED for (uint place = MEMBER; place < field.listed; place += TEAM) {                    \
+            __attribute__((unused)) uint token = desk->list[place].token;                          \
+            float gap = desk->list[place].value;                                                   \
+            if (gap <= (limit)) __VA_ARGS__;                                                       \
+        }                                                                                          \
+    } else {                                                                                       \
+        ROLLED for (uint chunk = MEMBER / CHUNK_LANES; chunk < field.chunks; chunk += TEAM / CHUNK_LANES) \
+            if (field.best - field.tops[chunk] <= (limit))                                         \
+                ROLLED for (uint step = 0; step < LANE_TOKENS; step++) {                           \
+                    uint token = chunk * CHUNK + MEMBER % CHUNK_LANES * LANE_TOKENS + step;        \
+                    float gap = field.best - field.logits[token];                                  \
+                    if (gap <= (limit)) __VA_ARGS__;                                               \
+                }                                                                                  \
+    }
+
+INLINE Field survey(global const float *logits, global const float *tops, uint chunks, local Desk *desk) {
     float best = -FLT_MAX;
-    for (uint chunk = MEMBER; chunk < chunks; chunk += TEAM) best = LARGER(best, tops[chunk]);
-    return (Field){logits, tops, chunks, team_max(best, space)};
+    EACH_BATCH(first, chunks) EACH_ITEM(j, chunk, first, chunks) best = LARGER(tops[chunk], best);
+    return (Field){logits, tops, chunks, team_max(best, desk->space), UNLISTED};
+}
+
+// Lists the tokens within the limit if they are few, which spares the later passes the vocabulary.
+INLINE uint shortlist(Field field, float limit, local Desk *desk) {
+    team_sync();
+    if (MEMBER == 0) desk->listed = desk->near_count = 0;
+    team_sync();
+    ROLLED for (uint chunk = MEMBER; chunk < field.chunks; chunk += TEAM)
+        if (field.best - field.tops[chunk] <= limit) {
+            uint place = local_add(&desk->near_count, 1);
+            if (place < MAX_NEAR) desk->near[place] = chunk;
+        }
+    team_sync();
+    uint near = desk->near_count, vecs = near <= MAX_NEAR ? near * (CHUNK / VEC) : 0;
+    EACH_BATCH(first, vecs) {
+        Vec gaps[BATCH];
+#define NEAR_VEC(i) (desk->near[i / (CHUNK / VEC)] * (CHUNK / VEC) + i % (CHUNK / VEC))
+        EACH_ITEM(j, i, first, vecs) gaps[j] = field.best - CONST_VECS(field.logits)[NEAR_VEC(i)];
+        EACH_ITEM(j, i, first, vecs) UNROLL for (uint part = 0; part < VEC; part++)
+            if (gaps[j][part] <= limit && !REPEATED(j, first, vecs)) {
+                uint place = local_add(&desk->listed, 1);
+                if (place >= MAX_LISTED) continue;
+                desk->list[place].token = NEAR_VEC(i) * VEC + part;
+                desk->list[place].value = gaps[j][part];
+            }
+    }
+    team_sync();
+    return vecs ? SMALLER(desk->listed, UNLISTED) : UNLISTED;
 }
 
 typedef enum { CHUNKS, TOKENS, MASS } Measure;
 
-// The smallest gap, up to `limit`, within which the measure reaches `wanted`. Gaps are not
-// negative, so their bits order as they do, and it is found a byte at a time. Mass is counted in
-// integers, as unit * exp(-gap * coldness), so that the order of the additions cannot matter.
+// The smallest gap, up to `limit`, within which the measure reaches `wanted`; for chunks, a little more.
+// Gaps are not negative, so their bits order as they do, and it is found a byte at a time. Mass is counted
+// in integers, as unit * exp(-gap * coldness), so that the order of the additions cannot matter.
 INLINE float narrow(Field field, float limit, Measure measure, uint wanted, float coldness, float unit,
-                    local uint *bins) {
+                    local Desk *desk) {
     uint low = 0;
-    ROLLED for (int shift = 24; shift >= 0; shift -= 8) {
-        team_sync();
-        for (uint bin = MEMBER; bin < 256; bin += TEAM) bins[bin] = 0;
-        team_sync();
-#define COUNT(gap, amount) if (as_uint(gap) >= low) local_add(bins + (as_uint(gap) >> shift & 255), amount)
+    ROLLED for (int shift = 24; shift >= (measure == CHUNKS ? 16 : 0); shift -= 8) {
+        clear_bins(desk->bins, BINS);
+#define COUNT(amount) if (as_uint(gap) >= low) local_add(desk->bins + (as_uint(gap) >> shift & 255), amount)
         if (measure == CHUNKS) {
-            for (uint chunk = MEMBER; chunk < field.chunks; chunk += TEAM) {
+            ROLLED for (uint chunk = MEMBER; chunk < field.chunks; chunk += TEAM) {
                 float gap = field.best - field.tops[chunk];
-                if (gap <= limit) COUNT(gap, 1);
+                if (gap <= limit) COUNT(1);
             }
         } else {
-            EACH_CANDIDATE(token, gap, field, limit)
-                COUNT(gap, measure == TOKENS ? 1 : (uint)(unit * exp(-gap * coldness) + 0.5f));
+            FOR_CANDIDATES(field, limit,
+                           COUNT(measure == TOKENS ? 1 : (uint)(unit * exp(-gap * coldness) + 0.5f)))
         }
-        team_sync();
-        uint bin = 0;
-        for (; bin < 255 && bins[bin] < wanted; bin++) wanted -= bins[bin];
-        low |= bin << shift;
+        Crossing found = find_crossing(desk->bins, BINS, wanted, &desk->crossing, desk->space);
+        wanted = found.wanted;
+        low |= found.bin << shift;
         limit = as_float(SMALLER(as_uint(limit), low | (1u << shift) - 1));
     }
     return limit;
 }
 
-INLINE uint scramble(uint x) {
-    x = (x ^ x >> 16) * 0x7feb352du;
-    x = (x ^ x >> 15) * 0x846ca68bu;
-    return x ^ x >> 16;
-}
-
-// Between 0 and 1, and a function of seed, position and token alone.
-INLINE float uniform_noise(uint2 key, uint token) {
-    return (scramble(scramble(token ^ key.x) + key.y) + 0.5f) * 0x1p-32f;
-}
-
-INLINE float exponential(float u) {
-    // The winners are the small values, where 1 - u would lose the digits that matter.
-    return u < 0.01f ? u * (1 + u * (0.5f + u / 3)) : -log(1 - SMALLER(u, 0x1.fffffep-1f));
-}
-
-INLINE uint draw(Field field, global const Pick *pick, local uint *bins, local ulong *space) {
+// The race among the winners of the chunks.
+INLINE uint final_heat(Field field, global const uint *winners, global const Pick *pick, local Desk *desk) {
     ulong winner = rank_of(-INFINITY, 0);
-    if (pick->temperature == 0 || pick->top_k == 1) {
-        EACH_CANDIDATE(token, gap, field, 0) winner = LARGER(winner, rank_of(0, token));
-        return index_of(team_max(winner, space));
+    uint2 key = noise_key(pick);
+    bool cold = greedy(pick);
+    float coldness = 1 / pick->temperature;
+    EACH_BATCH(first, field.chunks) EACH_ITEM(j, chunk, first, field.chunks) {
+        uint token = winners[chunk];
+        float gap = field.best - field.logits[token];
+        ulong rank = rank_of(cold ? -gap : race_score(gap, coldness, uniform_noise(key, token)), token);
+        winner = gap <= FLT_MAX ? LARGER(winner, rank) : winner;
     }
+    return index_of(team_max(winner, desk->space));
+}
 
+INLINE uint filtered_draw(Field field, global const Pick *pick, local Desk *desk) {
     float coldness = 1 / pick->temperature, limit = SMALLER(REACH * pick->temperature, FLT_MAX);
-    if (pick->top_k) {
-        // k chunks hold at least k tokens, which spares most chunks the second search.
-        limit = narrow(field, limit, CHUNKS, pick->top_k, 0, 0, bins);
-        limit = narrow(field, limit, TOKENS, pick->top_k, 0, 0, bins);
-    }
+    float edge = pick->min_p > 0 ? fabs(log(pick->min_p)) * pick->temperature : FLT_MAX;
+    if (pick->top_p >= 1) limit = SMALLER(limit, edge);  // only top-p weighs the tokens beyond it
+    // k chunks hold at least k tokens, which spares most chunks the second search.
+    if (pick->top_k) limit = narrow(field, limit, CHUNKS, pick->top_k, 0, 0, desk);
+    field.listed = shortlist(field, limit, desk);
+    if (pick->top_k) limit = narrow(field, limit, TOKENS, pick->top_k, 0, 0, desk);
     if (pick->top_p < 1) {
-        float mass = 0;
-        EACH_CANDIDATE(token, gap, field, limit) mass += exp(-gap * coldness);
+        ulong mass = 0;
+        FOR_CANDIDATES(field, limit, mass += (ulong)(0x1p40f * exp(-gap * coldness)))
         uint wanted = pick->top_p * 0x1p31f;
-        float unit = 0x1p31f / team_sum(mass, space);
-        limit = narrow(field, limit, MASS, LARGER(wanted, 1), coldness, unit, bins);
+        float unit = 0x1p71f / (float)team_sum(mass, desk->space);
+        limit = narrow(field, limit, MASS, LARGER(wanted, 1), coldness, unit, desk);
     }
-    if (pick->min_p > 0) {
-        float edge = fabs(log(pick->min_p)) * pick->temperature;
-        limit = SMALLER(limit, edge);
-    }
+    limit = SMALLER(limit, edge);
 
-    // The largest probability / noise is distributed as the probabilities are.
-    uint mixed = scramble(pick->seed_low + scramble(pick->position + 0x9e3779b9u));
-    uint2 key = (uint2)(mixed, scramble(pick->seed_high + scramble(mixed + pick->position)));
+    ulong winner = rank_of(-INFINITY, 0);
+    uint2 key = noise_key(pick);
     float bar = INFINITY;  // a little above this member's smallest noise / probability so far
-    EACH_CANDIDATE(token, gap, field, limit) {
+    FOR_CANDIDATES(field, limit, {
         float u = uniform_noise(key, token);
-        if (u * (1 + gap * coldness) > bar) continue;  // a lower bound, which spares the logarithms
-        float score = -gap * coldness - log(exponential(u));
-        winner = LARGER(winner, rank_of(score, token));
-        float ratio = 1.01f * exp(-score);
-        bar = SMALLER(bar, ratio);
-    }
-    return index_of(team_max(winner, space));
+        if (u * (1 + gap * coldness) <= bar) {  // a lower bound, which spares the logarithms
+            float score = race_score(gap, coldness, u), ratio = 1.01f * exp(-score);
+            winner = LARGER(winner, rank_of(score, token));
+            bar = SMALLER(bar, ratio);
+        }
+    })
+    return index_of(team_max(winner, desk->space));
 }
 
 // Grid: (picks).
-TEAM_KERNEL void choose(global Choice *choices, global const float *raw, global const float *adjusted,
-                        global const float *summaries, global const Pick *picks, global const uint *live,
-                        uint chunks) {
-    TEAM_SPACE(space);
-    local uint bins[256];
+TEAM_KERNEL void choose(global Choice *restrict choices, global const float *restrict raw,
+                        global const float *restrict adjusted, global const float *restrict summaries,
+                        global const Pick *restrict picks, global const uint *restrict live, uint chunks) {
+    local Desk own;
+    local Desk *desk = &own;
     if (GRID(0) >= *live) return;
     global const Pick *pick = picks + GRID(0);
     global Choice *choice = choices + GRID(0);
@@ -130,28 +176,34 @@ TEAM_KERNEL void choose(global Choice *choices, global const float *raw, global 
     summaries += GRID(0) * SUMMARIES * chunks;
 
     // One NaN or infinity among the logits makes the normaliser NaN, which the host reports.
-    Field model = survey(raw, summaries + RAW_TOP * chunks, chunks, space);
+    Field model = survey(raw, summaries + RAW_TOP * chunks, chunks, desk);
     float mass = 0;
-    for (uint chunk = MEMBER; chunk < chunks; chunk += TEAM)
-        mass += summaries[RAW_MASS * chunks + chunk] * exp(model.tops[chunk] - model.best);
-    float normaliser = log(team_sum(mass, space));
+    EACH_BATCH(first, chunks) EACH_ITEM(j, chunk, first, chunks) {
+        float part = summaries[RAW_MASS * chunks + chunk] * exp(model.tops[chunk] - model.best);
+        mass += REPEATED(j, first, chunks) ? 0 : part;
+    }
+    float normaliser = log(team_sum(mass, desk->space));
 
     uint chosen = pick->forced;
-    if (chosen == NO_TOKEN)
-        chosen = draw(survey(adjusted, summaries + ADJUSTED_TOP * chunks, chunks, space), pick, bins, space);
+    if (chosen == NO_TOKEN) {
+        Field field = survey(adjusted, summaries + ADJUSTED_TOP * chunks, chunks, desk);
+        global const uint *winners = (global const uint *)summaries + WINNER * chunks;
+        chosen = filtered(pick) ? filtered_draw(field, pick, desk) : final_heat(field, winners, pick, desk);
+    }
     if (MEMBER == 0) choice->chosen = (Scored){chosen, raw[chosen] - model.best - normaliser};
 
     if (!pick->top_count) return;
-    float limit = narrow(model, FLT_MAX, CHUNKS, pick->top_count, 0, 0, bins);
+    float limit = narrow(model, FLT_MAX, CHUNKS, pick->top_count, 0, 0, desk);
+    model.listed = shortlist(model, limit, desk);
     ulong previous = ~0ul;
-    for (uint place = 0; place < pick->top_count; place++) {
+    for (uint number = 0; number < pick->top_count; number++) {
         ulong best = rank_of(-INFINITY, 0);
-        EACH_CANDIDATE(token, gap, model, limit) {
+        FOR_CANDIDATES(model, limit, {
             ulong rank = rank_of(raw[token], token);
             best = rank < previous ? LARGER(best, rank) : best;
-        }
-        previous = team_max(best, space);
+        })
+        previous = team_max(best, desk->space);
         uint token = index_of(previous);
-        if (MEMBER == 0) choice->top[place] = (Scored){token, raw[token] - model.best - normaliser};
+        if (MEMBER == 0) choice->top[number] = (Scored){token, raw[token] - model.best - normaliser};
     }
 }

@@ -29,5 +29,6 @@ typedef struct {
     Scored top[MAX_TOP];
 } Choice;
 
-// A pick's summaries are three runs of one float per chunk.
-enum { RAW_TOP, RAW_MASS, ADJUSTED_TOP, SUMMARIES };
+// A pick's summaries are runs of one word per chunk. A winner is a token, and is left out if there are
+// filters; the others are floats.
+enum { RAW_TOP, RAW_MASS, ADJUSTED_TOP, WINNER, SUMMARIES };

@@ -17,6 +17,9 @@ KV_BITS = {"fp16": (16, 16), "int8": (8, 8), "q4_0": (4, 4), "k8v4": (8, 4)}  # 
 _TILE_QUERIES = 16
 _CPU_DECODE_TEAMS = 16  # fixed, so that results do not depend on the number of threads
 _MAX_SPLITS = 32
+_MAX_WIDE_SPLITS = 160  # that merge_wide takes
+_GPU_ROW_QUERIES = 12  # that a team of attend_rows takes
+_GPU_STRETCH_VALUES = 8192  # of the keys that it reads at a time
 _NO_BORDER = 0xFFFFFFFF
 
 
@@ -142,9 +145,12 @@ def attend(
     if border:
         grids["attend_prompt"] = [divide_up(min(step.rows, border) * heads.group, _TILE_QUERIES)]
     if border != _NO_BORDER:
-        grids["attend_rows"] = [divide_up(heads.group, _TILE_QUERIES), step.rows]
+        together = _TILE_QUERIES if step.target.cpu else _GPU_ROW_QUERIES
+        grids["attend_rows"] = [divide_up(heads.group, together), step.rows]
 
-    splits = _splits(step, heads)
+    stretch = PAGE if step.target.cpu else _GPU_STRETCH_VALUES // _padded(heads.size)
+    wide = not (step.target.cpu or step.prompt)
+    splits = _wide_splits(step, heads, selection, stretch) if wide else _splits(step, heads)
     sums = step.scratch("attention sums", 4 * step.rows * splits * queries.width)
     stats = step.scratch("attention stats", 8 * step.rows * splits * heads.count)
     for name, grid in grids.items():
@@ -157,11 +163,11 @@ def attend(
         )
     y = step.new_input("attended", queries.width)
     step.launch(
-        step.target.kernel("attention", "merge", *constants),
-        [step.rows, teams_per_row(step, y.spans)],
+        step.target.kernel("attention", "merge_wide" if wide else "merge", *constants),
+        [step.rows, y.spans if wide else teams_per_row(step, y.spans)],
         y.forms,
         [sums, stats, gated.floats.skip(4 * heads.size) if gated else None, places.rows, step.live],
-        *(heads.count, splits, kept, gated.stride if gated else 0),
+        *(heads.count, splits, kept, border, PAGE, stretch, gated.stride if gated else 0),
     )
     return y
 
@@ -172,3 +178,13 @@ def _splits(step: Step, heads: Heads) -> int:
     wanted = cpu_teams if step.target.cpu else 2 * step.target.units
     tiles = divide_up(step.rows * heads.group, _TILE_QUERIES) if step.prompt else 1
     return min(_MAX_SPLITS, divide_up(wanted, heads.kv_count * tiles))
+
+
+def _wide_splits(step: Step, heads: Heads, selection: Selection | None, stretch: int) -> int:
+    """A GPU's decode has two teams to a unit, so that one computes while the other waits for memory."""
+    splits = min(_MAX_WIDE_SPLITS, max(1, 2 * step.target.units // heads.kv_count))
+    return min(splits, divide_up((selection.kept + 1) * selection.ratio, stretch)) if selection else splits
+
+
+def _padded(size: int) -> int:
+    return max(64, 1 << (size - 1).bit_length())

@@ -9,8 +9,8 @@ from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
 
 SCORE_BYTES = 64 << 20  # rows are scored in batches that fit here, however long the context
-_TILE_ROWS = 8  # of a prompt, that share one reading of the keys
-_CPU_STRETCH = 16  # blocks that a team scores at a time
+_TILE_ROWS = {"cpu": 8, "gpu": 16}  # of a prompt, that share one reading of the keys
+_STRETCH = {"cpu": 16, "gpu": 64}  # blocks that a team scores at a time
 _CPU_TEAMS = 16
 
 
@@ -71,23 +71,21 @@ def pool_and_turn(
 
 def select(step: Step, places: Places, queries: Region, index: Index) -> Selection:
     """Each row's best blocks, by the sum over heads of max(0, query · key)."""
-    kept, stride = index.shape.kept, round_up(index.blocks, _CPU_STRETCH)
-    batch = min(step.rows, max(1, SCORE_BYTES // (4 * stride * _TILE_ROWS)) * _TILE_ROWS)
-    tile = _TILE_ROWS if step.prompt else 1
-    if step.target.cpu:
-        teams = min(divide_up(index.blocks, _CPU_STRETCH), _CPU_TEAMS)
-    else:
-        teams = min(divide_up(index.blocks, step.target.team("indexer")), 2 * step.target.units)
+    stretch, tile = _STRETCH[step.target.shape], _TILE_ROWS[step.target.shape] if step.prompt else 1
+    kept, stride = index.shape.kept, round_up(index.blocks, stretch)
+    batch = min(step.rows, max(1, SCORE_BYTES // (4 * stride * tile)) * tile)
+    gpu_teams = divide_up((32 if step.prompt else 4) * step.target.units, divide_up(batch, tile))
+    teams = min(stride // stretch, _CPU_TEAMS if step.target.cpu else gpu_teams)
     scores = step.scratch("block scores", 4 * batch * stride)
     cells = step.scratch("selection", 4 * step.rows * (kept + 1))
     for first in range(0, step.rows, batch):
         rows = min(batch, step.rows - first)
         step.launch(
-            step.target.kernel("indexer", "score", *index.constants),
+            step.target.kernel("indexer", "score_tiles" if step.prompt else "score", *index.constants),
             [teams, divide_up(rows, tile)],
             [scores],
             [queries, index.pooled.at(), places.pages, places.rows, step.live],
-            *(first, tile, stride, kept),
+            *(first, stride, kept),
         )
         step.launch(
             step.target.kernel("indexer", "choose", *index.constants),

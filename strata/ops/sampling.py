@@ -7,7 +7,7 @@ from strata.ops.program import Kind, Region, Storage
 from strata.ops.records import CHUNK, JOB_ROWS, PAGE, divide_up
 from strata.ops.step import Rows, Step
 
-_SUMMARIES = 3
+_SUMMARIES = 4
 _TALLY_TEAMS = 32
 
 

@@ -97,6 +97,35 @@ async def test_draws_follow_the_filtered_distribution(rig, rng, settings):
     assert abs(counts[~common].sum() - expected[~common].sum()) <= 4 * np.sqrt(expected[~common].sum())
 
 
+def race(logits, seed, position, **settings):
+    """The largest probability / exponential noise, where the noise is lowbias32 of the seed and token."""
+
+    def scramble(x):
+        x = x & 0xFFFFFFFF
+        x = (x ^ x >> 16) * 0x7FEB352D & 0xFFFFFFFF
+        x = (x ^ x >> 15) * 0x846CA68B & 0xFFFFFFFF
+        return x ^ x >> 16
+
+    mixed = scramble(seed + scramble(position + 0x9E3779B9))
+    other = scramble((seed >> 32) + scramble(mixed + position))
+    uniform = (scramble(scramble(np.arange(len(logits), dtype=np.uint64) ^ mixed) + other) + 0.5) / 2**32
+    return np.argmax(distribution(logits, **settings) / -np.log1p(-uniform))
+
+
+async def test_the_winner_of_the_race_in_a_large_vocabulary(rig, rng):
+    """The filters leave from a few tokens, which are listed, to most, which are not."""
+    logits = rng.normal(0, 2, 300_000).astype(np.float32)
+    filters = [{}, {"top_k": 20, "top_p": 0.9}, {"top_k": 200}, {"top_k": 3000}, {"top_p": 0.6}]
+    filters += [{"min_p": 0.05}, {"min_p": 0.002}, {"top_k": 50, "min_p": 0.3}]
+    picks = [
+        {"temperature": temperature, "seed": int(rng.integers(1 << 60)), "position": 5, **settings}
+        for temperature in (0.6, 1, 1.4)
+        for settings in filters
+    ]
+    tokens = (await choose(rig, logits, picks))["chosen"]["token"]
+    assert tokens.tolist() == [race(logits, **pick) for pick in picks]
+
+
 async def test_a_draw_depends_on_seed_and_position_alone(rig, rng):
     picks = [
         {"temperature": 100, "seed": seed, "position": at} for seed in (1, 2, 1 << 32 | 1) for at in (3, 4)

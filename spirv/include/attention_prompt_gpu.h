@@ -1,5 +1,7 @@
-// Attention's GPU shape: a team takes 16 queries of one KV head through pages of 64 keys.
+// A prompt's attention on a GPU without matrix engines: a team takes 16 queries of one KV head through
+// pages of 64 keys.
 #pragma once
+#include "budget_gpu.h"
 
 #define QUERY_LANES (TEAM / TILE_QUERIES)         // members that share a query's softmax and output
 #define KEY_QUERIES (TILE_QUERIES / (TEAM / PAGE))  // queries that a member scores against its key
@@ -7,17 +9,9 @@
     EACH(j, MAX_SIZE / 4 / QUERY_LANES, divide_up(SIZE / 4, QUERY_LANES))                          \
         if ((j + 1) * QUERY_LANES <= SIZE / 4 || j * QUERY_LANES + lane < SIZE / 4)
 
-// Intel's compiler takes a partial hint for none, unrolls a short head's loop in full, and then spills.
-#ifdef ARC
-#define KEY_LOOP ROLLED
-#else
-#define KEY_LOOP _Pragma("unroll 4")
-#endif
-
 typedef struct {
     float4 queries[TILE_QUERIES][MAX_SIZE / 4];
     float scores[TILE_QUERIES][PAGE + 1];
-    uint entries[PAGE];  // of a selection's page
 } Tile;
 
 // Vecs 2 * i and 2 * i + 1 of a key.
@@ -27,13 +21,10 @@ INLINE float8 key_pair(global const uchar *keys, uint entry, uint i) {
     return (float8)(from_half(halves.lo), from_half(halves.hi));
 }
 
-// One running sum, not four: with heads of 256, an A770 has no registers to spare.
-INLINE float add_dot(float4 a, float4 b, float sum) {
-    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
-}
-
-// Takes queries `first` up to `end` at most. If `selected`, they are of one row.
-INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bool selected) {
+TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
+    local Tile tile;
+    uint first = GRID(1) * TILE_QUERIES, end = rows_before(border, rows, *live) * GROUP;
+    if (first >= end) return;
     uint kv_head = GRID(0) / splits, split = GRID(0) % splits;
     uint count = SMALLER(end - first, TILE_QUERIES);
     Row last = rows[(first + count - 1) / GROUP];
@@ -43,55 +34,48 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bo
     uint query = MEMBER / QUERY_LANES, lane = MEMBER % QUERY_LANES;
     uint number = first + SMALLER(query, count - 1), reach = seen_from(rows[number / GROUP].position, kept);
     global const Vec *own = CONST_VECS(queries + (ulong)head_index(number, kv_head, kv_heads, 0, 1) * SIZE);
-    for (uint i = lane; i < SIZE / 4; i += QUERY_LANES) tile->queries[query][i] = own[i];
+    for (uint i = lane; i < SIZE / 4; i += QUERY_LANES) tile.queries[query][i] = own[i];
 
     float top = -FLT_MAX, total = 0;
     float4 output[MAX_SIZE / 4 / QUERY_LANES] = {0};
     for (uint page = split; page * PAGE < most; page += splits) {
-        uint start = selected ? 0 : entry_of(pages[last.table + page] * PAGE, kv_head, kv_heads);
+        uint start = entry_of(pages[last.table + page] * PAGE, kv_head, kv_heads);
         // Cells past the last position may hold anything, NaN included, so they are never read.
         uint filled = SMALLER(most - page * PAGE, PAGE);
         team_sync();
 
         uint key = MEMBER % PAGE, scored = MEMBER / PAGE * KEY_QUERIES;
         if (key < filled && scored < count) {
-            uint entry = start + key;
-            if (selected) {
-                uint cell = selected_cell(selection, kept, first / GROUP, page * PAGE + key);
-                entry = entry_of(cell, kv_head, kv_heads);
-                if (scored == 0) tile->entries[key] = entry;
-            }
             float dots[KEY_QUERIES] = {0};
-            KEY_LOOP for (uint i = 0; i < SIZE / 8; i++) {
-                float8 k = key_pair(keys, entry, i);
+            TIGHT_LOOP for (uint i = 0; i < SIZE / 8; i++) {
+                float8 k = key_pair(keys, start + key, i);
                 UNROLL for (uint j = 0; j < KEY_QUERIES; j++) {
-                    local const float4 *q = &tile->queries[scored + j][2 * i];
+                    local const float4 *q = &tile.queries[scored + j][2 * i];
                     dots[j] = add_dot(k.hi, q[1], add_dot(k.lo, q[0], dots[j]));
                 }
             }
-            UNROLL for (uint j = 0; j < KEY_QUERIES; j++) tile->scores[scored + j][key] = dots[j];
+            UNROLL for (uint j = 0; j < KEY_QUERIES; j++) tile.scores[scored + j][key] = dots[j];
         }
         team_sync();
 
         float4 scores;
         UNROLL for (uint j = 0; j < 4; j++) {
             bool seen = query < count && page * PAGE + lane + j * QUERY_LANES < reach;
-            scores[j] = seen ? tile->scores[query][lane + j * QUERY_LANES] : -INFINITY;
+            scores[j] = seen ? tile.scores[query][lane + j * QUERY_LANES] : -INFINITY;
         }
         float page_top = lanes_max(max_of(scores), QUERY_LANES), new_top = LARGER(top, page_top);
         float fade = exp(top - new_top);
         top = new_top;
         scores = exp(scores - top);
         total = fma(total, fade, lanes_sum(sum_of(scores), QUERY_LANES));
-        UNROLL for (uint j = 0; j < 4; j++) tile->scores[query][lane + j * QUERY_LANES] = scores[j];
+        UNROLL for (uint j = 0; j < 4; j++) tile.scores[query][lane + j * QUERY_LANES] = scores[j];
         team_sync();
 
         if (query >= count) continue;
         EACH_OUTPUT(j) output[j] *= fade;
         _Pragma("unroll 4") for (uint cell = 0; cell < filled; cell++) {
-            uint entry = selected ? tile->entries[cell] : start + cell;
-            float4 weight = tile->scores[query][cell];
-            EACH_OUTPUT(j) output[j] = fma(weight, VALUE(entry, j * QUERY_LANES + lane), output[j]);
+            float4 weight = tile.scores[query][cell];
+            EACH_OUTPUT(j) output[j] = fma(weight, VALUE(start + cell, j * QUERY_LANES + lane), output[j]);
         }
     }
 
@@ -99,17 +83,4 @@ INLINE void attend(ATTEND_PARAMETERS, local Tile *tile, uint first, uint end, bo
     uint index = head_index(number, kv_head, kv_heads, split, splits);
     EACH_OUTPUT(j) AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + lane] = output[j];
     if (lane == 0) stats[index] = (float2)(top, total);
-}
-
-TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
-    local Tile tile;
-    if (GRID(2) >= *live || rows[GRID(2)].position < border) return;
-    uint first = GRID(2) * GROUP;
-    attend(ATTEND_ARGUMENTS, &tile, first + GRID(1) * TILE_QUERIES, first + GROUP, RATIO != 0);
-}
-
-TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
-    local Tile tile;
-    uint first = GRID(1) * TILE_QUERIES, end = rows_before(border, rows, *live) * GROUP;
-    if (first < end) attend(ATTEND_ARGUMENTS, &tile, first, end, false);
 }

@@ -1,0 +1,186 @@
+// A GPU's attention for single rows. A team takes a row's queries of one KV head through stretches of
+// cells. It asks for all of a stretch's keys and values at once, and they pass through local memory.
+#pragma once
+#include "budget_gpu.h"
+#include "cache_pieces.h"
+
+#define MOST_QUERIES 12
+#define QUERIES divide_up(GROUP, divide_up(GROUP, MOST_QUERIES))  // of a team
+#define PADDED (SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : 256)
+#define HELD 4  // neighbouring cells of which a member fetches one piece
+#define PIECES (PADDED / PIECE)
+#define STRETCH (HELD * TEAM / PIECES)
+#define MAX_STRETCH 128
+#define PITCH (PIECES + 1)  // odd, so that neighbouring cells lie in different banks
+
+#define SLICE 4           // pieces of a key that a member scores
+#define SOFTMAX_LANES 16  // of a query
+
+// A member sums one quad of the values, for a bundle of queries, over a share of each stretch.
+#define QUADS (PADDED / 4)
+#define BUNDLES (QUERIES <= 4 ? 1 : QUERIES <= 8 ? 2 : 4)
+#define BUNDLE divide_up(QUERIES, BUNDLES)
+#define SHARES (TEAM / QUADS / BUNDLES)
+#define EACH_BUNDLED(j) EACH(j, 4, BUNDLE)
+
+typedef struct {
+    uint4 pieces[HELD * TEAM + MAX_STRETCH];  // [cell][PITCH]: keys, and then values
+    float4 queries[MOST_QUERIES * MAX_SIZE / 4];
+    float scores[MOST_QUERIES][TEAM + SOFTMAX_LANES];  // [slice][cell]; weights replace the first slice
+    float fades[MOST_QUERIES];
+} Stage;
+
+#define SCATTERED (RATIO % HELD != 0)  // otherwise a member's cells lie in a row
+
+INLINE uint held_entry(ATTEND_PARAMETERS, uint table, uint index, uint seen) {
+    index = index < seen ? index : 0;
+    uint cell = RATIO ? selected_cell(selection, kept, GRID(2), index) : paged_cell(pages, table, index);
+    return entry_of(cell, GRID(0) / splits, kv_heads);
+}
+
+// The entries of a member's cells, or of the first. Those that the row does not see are not to be read.
+INLINE uint4 held_entries(ATTEND_PARAMETERS, uint table, uint start, uint seen) {
+    uint4 entries = 0;
+    EACH(j, HELD, SCATTERED ? HELD : 1)
+        entries[j] = held_entry(ATTEND_ARGUMENTS, table, start + MEMBER / PIECES * HELD + j, seen);
+    return entries;
+}
+
+// Cells past the first `filled` may hold anything, NaN included, so zeros stand for them.
+INLINE void fetch(uint4 *held, global const uchar *cache, uint bits, uint4 entries, uint filled) {
+    UNROLL for (uint j = 0; j < HELD; j++) {
+        uint entry = SCATTERED ? entries[j] : entries[0], skipped = SCATTERED ? 0 : j * (SIZE / PIECE);
+        held[j] = 0;
+        if (MEMBER / PIECES * HELD + j < filled && MEMBER % PIECES < SIZE / PIECE)
+            held[j] = piece_of(cache, bits, SIZE, entry, skipped + MEMBER % PIECES);
+    }
+}
+
+INLINE void put(local Stage *stage, uint4 *held) {
+    UNROLL for (uint j = 0; j < HELD; j++)
+        stage->pieces[(MEMBER / PIECES * HELD + j) * PITCH + MEMBER % PIECES] = held[j];
+}
+
+INLINE void score_slices(local Stage *stage) {
+    uint first = MEMBER / STRETCH * SLICE;
+    if (first >= SIZE / PIECE) return;
+    float dots[MOST_QUERIES];
+    EACH(j, MOST_QUERIES, QUERIES) dots[j] = 0;
+    TIGHT_LOOP for (uint step = 0; step < SLICE; step++) {
+        uint i = first + step;
+        uint4 piece = stage->pieces[MEMBER % STRETCH * PITCH + i];
+        float4 low = quad_values(piece.lo, KEY_BITS), high = quad_values(piece.hi, KEY_BITS);
+        EACH(j, MOST_QUERIES, QUERIES) {
+            local const float4 *q = stage->queries + j * (SIZE / 4) + 2 * i;
+            dots[j] = add_dot(high, q[1], add_dot(low, q[0], dots[j]));
+        }
+    }
+    EACH(j, MOST_QUERIES, QUERIES) stage->scores[j][MEMBER] = dots[j];
+}
+
+// Turns scores into weights. `stat` is the query's largest score, and this member's part of its total.
+INLINE float2 weigh(local Stage *stage, float2 stat, uint filled) {
+    uint query = MEMBER / SOFTMAX_LANES, lane = MEMBER % SOFTMAX_LANES;
+    local float *own = stage->scores[SMALLER(query, QUERIES - 1)] + lane;
+    float scores[MAX_STRETCH / SOFTMAX_LANES], top = stat.x;
+#define EACH_SCORE(j) EACH(j, MAX_STRETCH / SOFTMAX_LANES, STRETCH / SOFTMAX_LANES)
+    EACH_SCORE(j) {
+        float score = 0;
+        if (query < QUERIES)
+            EACH(slice, MAX_SIZE / PIECE / SLICE, SIZE / PIECE / SLICE)
+                score += own[slice * STRETCH + j * SOFTMAX_LANES];
+        scores[j] = lane + j * SOFTMAX_LANES < filled ? score : -INFINITY;
+        top = LARGER(top, scores[j]);
+    }
+    top = lanes_max(top, SOFTMAX_LANES);
+    float fade = exp(stat.x - top), total = stat.y * fade;
+    if (query < QUERIES) {
+        EACH_SCORE(j) total += own[j * SOFTMAX_LANES] = exp(scores[j] - top);
+        if (lane == 0) stage->fades[query] = fade;
+    }
+    return (float2)(top, total);
+}
+
+INLINE uint bundled_query(uint j) { return MEMBER / QUADS % BUNDLES * BUNDLE + j; }
+
+INLINE void add_values(local Stage *stage, float4 *output) {
+    EACH_BUNDLED(j) output[j] *= stage->fades[SMALLER(bundled_query(j), QUERIES - 1)];
+    uint first = MEMBER / QUADS / BUNDLES * (STRETCH / SHARES);
+    TIGHT_LOOP for (uint step = 0; step < STRETCH / SHARES; step += 4) {
+        local const uint2 *quads = (local const uint2 *)(stage->pieces + (first + step) * PITCH);
+        float4 v[4];
+        UNROLL for (uint i = 0; i < 4; i++)
+            v[i] = quad_values(quads[2 * i * PITCH + MEMBER % QUADS], VALUE_BITS);
+        EACH_BUNDLED(j) {
+            local const float *own = stage->scores[SMALLER(bundled_query(j), QUERIES - 1)];
+            float4 weights = *(local const float4 *)(own + first + step);
+            UNROLL for (uint i = 0; i < 4; i++) output[j] = fma((float4)weights[i], v[i], output[j]);
+        }
+    }
+}
+
+// Leaves the whole sums with the members of the first share.
+INLINE void join_shares(local Stage *stage, float4 *output) {
+    local float4 *parts = (local float4 *)stage->pieces + MEMBER;
+    team_sync();
+    EACH_BUNDLED(j) parts[j * TEAM] = output[j];
+    team_sync();
+    if (MEMBER < QUADS * BUNDLES)
+        TIGHT_LOOP for (uint share = 1; share < SHARES; share++)
+            EACH_BUNDLED(j) output[j] += parts[j * TEAM + share * QUADS * BUNDLES];
+}
+
+TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
+    local Stage stage;
+    MOST_REGISTERS(128);
+    if (GRID(2) >= *live) return;
+    Row row = rows[GRID(2)];
+    uint kv_head = GRID(0) / splits, split = GRID(0) % splits, seen = seen_from(row.position, kept);
+    if (row.position < border || split * STRETCH >= seen) return;
+    uint first = GRID(2) * GROUP + GRID(1) * QUERIES, count = SMALLER(GROUP - GRID(1) * QUERIES, QUERIES);
+
+    global const Vec *own = CONST_VECS(queries + (ulong)head_index(first, kv_head, kv_heads, 0, 1) * SIZE);
+#define EACH_QUERY_VEC(j) EACH(j, MOST_QUERIES * MAX_SIZE / 4 / TEAM, divide_up(QUERIES * SIZE / 4, TEAM))
+    float4 q[MOST_QUERIES * MAX_SIZE / 4 / TEAM];
+    EACH_QUERY_VEC(j) q[j] = own[SMALLER(j * TEAM + MEMBER, count * (SIZE / 4) - 1)];
+
+    // With registers to spare, each stretch is fetched during the one before.
+    uint start = split * STRETCH, step = splits * STRETCH;
+    uint4 entries = held_entries(ATTEND_ARGUMENTS, row.table, start, seen);
+    uint4 held_keys[HELD], held_values[HELD];
+    if (ROOMY) {
+        fetch(held_keys, keys, KEY_BITS, entries, seen - start);
+        fetch(held_values, values, VALUE_BITS, entries, seen - start);
+        entries = held_entries(ATTEND_ARGUMENTS, row.table, start + step, seen);
+    }
+    EACH_QUERY_VEC(j) stage.queries[j * TEAM + MEMBER] = q[j];
+
+    float2 stat = (float2)(-FLT_MAX, 0);
+    float4 output[4] = {0};
+    for (; start < seen; start += step) {
+        uint filled = seen - start, next_filled = filled - SMALLER(filled, step);
+        if (!ROOMY) fetch(held_keys, keys, KEY_BITS, entries, filled);
+        team_sync();
+        put(&stage, held_keys);
+        if (ROOMY) fetch(held_keys, keys, KEY_BITS, entries, next_filled);
+        team_sync();
+        score_slices(&stage);
+        if (!ROOMY) fetch(held_values, values, VALUE_BITS, entries, filled);
+        team_sync();
+        put(&stage, held_values);
+        if (ROOMY) fetch(held_values, values, VALUE_BITS, entries, next_filled);
+        entries = held_entries(ATTEND_ARGUMENTS, row.table, start + (ROOMY ? 2 : 1) * step, seen);
+        stat = weigh(&stage, stat, filled);
+        team_sync();
+        add_values(&stage, output);
+    }
+
+    if (SHARES > 1) join_shares(&stage, output);
+    stat.y = lanes_sum(stat.y, SOFTMAX_LANES);
+    uint index = head_index(first, kv_head, kv_heads, split, splits);
+    if (MEMBER % SOFTMAX_LANES == 0 && MEMBER / SOFTMAX_LANES < count)
+        stats[index + MEMBER / SOFTMAX_LANES] = stat;
+    if (MEMBER < QUADS * BUNDLES && MEMBER % QUADS < SIZE / 4)
+        EACH_BUNDLED(j) if (bundled_query(j) < count)
+            AS_VECS(sums + (ulong)(index + bundled_query(j)) * SIZE)[MEMBER % QUADS] = output[j];
+}

@@ -1,0 +1,189 @@
+// The indexer's scoring and choosing on a GPU.
+#pragma once
+#include "budget_gpu.h"
+#include "histogram.h"
+
+#define STRETCH 64  // blocks that a team scores at a time
+#define KEY_LANES (TEAM / STRETCH)
+#define SLICE (8 * KEY_LANES)  // values of a key that its lanes fetch at once
+
+// A member's first 8 values of its key in the stretch. Past the last block, that block repeats.
+INLINE global const uint4 *own_key(global const ushort *pooled, global const uint *pages, Row row,
+                                   uint start) {
+    uint block = SMALLER(start + MEMBER / KEY_LANES, blocks_before(row) - 1);
+    return (global const uint4 *)key_of(pooled, pages, row, block) + MEMBER % KEY_LANES;
+}
+
+INLINE float8 widened(uint4 halves) {
+    return (float8)(from_half(as_ushort4(halves.lo)), from_half(as_ushort4(halves.hi)));
+}
+
+// Vec `i` of a row's head. Heads past the last are zeros, which add nothing to a score.
+INLINE Vec query_vec(global const float *queries, uint number, uint head, uint i) {
+    return head < HEADS ? CONST_VECS(queries)[(number * HEADS + head) * VECS + i] : 0;
+}
+
+// One row to a team, whose members share each key.
+TEAM_KERNEL void score(SCORE_PARAMETERS) {
+    local Vec heads[TOGETHER * MAX_SIZE / VEC];
+    uint number = first + GRID(1);
+    if (number >= *live) return;
+    Row row = rows[number];
+    if (blocks_before(row) <= kept) return;
+    for (uint start = GRID(0) * STRETCH; start < blocks_before(row); start += GRID_SIZE(0) * STRETCH) {
+        global const uint4 *key = own_key(pooled, pages, row, start);
+        uint4 held[MAX_SIZE / SLICE];
+        EACH(j, MAX_SIZE / SLICE, SIZE / SLICE) held[j] = key[j * KEY_LANES];
+        float total = 0;
+        for (uint head = 0; head < HEADS; head += TOGETHER) {
+            Vec own = query_vec(queries, number, head + MEMBER / VECS, MEMBER % VECS);
+            team_sync();
+            heads[MEMBER] = own;
+            team_sync();
+            ROLLED for (uint h = 0; h < TOGETHER; h++) {
+                float dot = 0;
+                EACH(j, MAX_SIZE / SLICE, SIZE / SLICE) {
+                    float8 k = widened(held[j]);
+                    local const Vec *q = heads + h * VECS + 2 * (j * KEY_LANES + MEMBER % KEY_LANES);
+                    dot += add_dot(k.hi, q[1], add_dot(k.lo, q[0], 0));
+                }
+                dot = lanes_sum(dot, KEY_LANES);
+                total += LARGER(dot, 0);
+            }
+        }
+        uint block = start + MEMBER / KEY_LANES;
+        if (MEMBER % KEY_LANES == 0 && block < blocks_before(row))
+            scores[(ulong)GRID(1) * stride + block] = total;
+    }
+}
+
+#define TILE_ROWS 16
+#define ROW_LANES (TEAM / TILE_ROWS)
+#define OWN_BLOCKS (STRETCH / ROW_LANES)
+#define SLICE_VECS (SLICE / VEC)
+#define OWN_VECS (TOGETHER * SLICE_VECS / ROW_LANES)
+
+// A prompt's rows, as a matrix product in float32: a member has TOGETHER heads of one row against
+// OWN_BLOCKS keys.
+TEAM_KERNEL void score_tiles(SCORE_PARAMETERS) {
+    // Both are padded, so that neighbours lie in different banks.
+    local Vec heads[TILE_ROWS][TOGETHER * SLICE_VECS + 1];
+    local uint4 keys[STRETCH][KEY_LANES + 1];
+    uint low = first + GRID(1) * TILE_ROWS, high = SMALLER(low + TILE_ROWS, *live);
+    if (low >= high) return;
+    Row last = rows[high - 1];
+    if (blocks_before(last) <= kept) return;
+    uint row = MEMBER / ROW_LANES, lane = MEMBER % ROW_LANES, number = SMALLER(low + row, high - 1);
+    for (uint start = GRID(0) * STRETCH; start < blocks_before(last); start += GRID_SIZE(0) * STRETCH) {
+        global const uint4 *key = own_key(pooled, pages, last, start);
+        float4 totals = 0;
+        for (uint head = 0; head < HEADS; head += TOGETHER) {
+            float4 dots[TOGETHER] = {0};
+            ROLLED for (uint slice = 0; slice < SIZE / SLICE; slice++) {
+                uint4 held = key[slice * KEY_LANES];
+                Vec own[OWN_VECS];
+                UNROLL for (uint j = 0, i = lane; j < OWN_VECS; j++, i += ROW_LANES)
+                    own[j] = query_vec(queries, number, head + i / SLICE_VECS,
+                                       slice * SLICE_VECS + i % SLICE_VECS);
+                team_sync();
+                keys[MEMBER / KEY_LANES][MEMBER % KEY_LANES] = held;
+                UNROLL for (uint j = 0; j < OWN_VECS; j++) heads[row][j * ROW_LANES + lane] = own[j];
+                team_sync();
+                TIGHT_LOOP for (uint i = 0; i < SLICE_VECS; i++) EACH(b, OWN_BLOCKS, OWN_BLOCKS) {
+                    Vec k = from_half(((local const HalfVec *)keys[b * ROW_LANES + lane])[i]);
+                    UNROLL for (uint h = 0; h < TOGETHER; h++)
+                        dots[h][b] = add_dot(k, heads[row][h * SLICE_VECS + i], dots[h][b]);
+                }
+            }
+            UNROLL for (uint h = 0; h < TOGETHER; h++) totals += LARGER(dots[h], 0);
+        }
+        global float *own = scores + (ulong)(number - first) * stride + start + lane;
+        if (low + row < high) UNROLL for (uint b = 0; b < OWN_BLOCKS; b++) own[b * ROW_LANES] = totals[b];
+    }
+}
+
+#define BATCH 8  // Vecs of scores that a member asks for at once
+#define DIGIT_BITS 11
+
+// A batch starts at Vec `start`. Its Vecs that are wholly past the end are skipped.
+#define EACH_IN_BATCH(j, start, blocks) EACH(j, BATCH, divide_up(blocks - start * VEC, TEAM * VEC))
+
+INLINE void fetch_batch(IntVec *batch, global const float *scores, uint start, uint blocks) {
+    UNROLL for (uint j = 0; j < BATCH; j++)
+        batch[j] = ((global const IntVec *)scores)[SMALLER(start + j * TEAM + MEMBER, (blocks - 1) / VEC)];
+}
+
+INLINE IntVec batch_ranks(IntVec *batch, uint j, uint start, uint blocks) {
+    return (start + j * TEAM + MEMBER) * VEC + IOTA < blocks ? batch[j] : -1;
+}
+
+typedef struct {
+    uint bins[1 << DIGIT_BITS];
+    Crossing crossing;
+    uchar marks[BATCH * TEAM] __attribute__((aligned(8)));  // of a Vec: above the bar, then at it
+} Choosing;
+
+// The best scores are those whose bits, less the last `shift`, exceed `bar`, and `ties` that equal it.
+typedef struct {
+    int bar;
+    uint shift, ties;
+} Cut;
+
+// Finds the bar a digit at a time, and stops when no tie is left to break.
+INLINE Cut find_cut(global const float *scores, uint blocks, uint kept, local Choosing *own,
+                    local ulong *space) {
+    Cut cut = {0, 31, kept};
+    ROLLED while (cut.shift) {
+        uint bits = SMALLER(cut.shift, DIGIT_BITS), top = (1 << bits) - 1, shift = cut.shift - bits;
+        clear_bins(own->bins, 1 << DIGIT_BITS);
+        ROLLED for (uint start = 0; start * VEC < blocks; start += BATCH * TEAM) {
+            IntVec batch[BATCH];
+            fetch_batch(batch, scores, start, blocks);
+            EACH_IN_BATCH(j, start, blocks) {
+                IntVec rank = batch_ranks(batch, j, start, blocks);
+                UNROLL for (uint i = 0; i < VEC; i++)
+                    if (rank[i] >> cut.shift == cut.bar) local_add(own->bins + (~rank[i] >> shift & top), 1);
+            }
+        }
+        Crossing found = find_crossing(own->bins, 1 << DIGIT_BITS, cut.ties, &own->crossing, space);
+        cut = (Cut){cut.bar << bits | top - found.bin, shift, found.wanted};
+        if (found.wanted == found.held) break;
+    }
+    return cut;
+}
+
+// The low nibbles of eight bytes.
+INLINE uint nibbles_of(uint2 bytes) {
+    bytes &= 0x0f0f0f0fu;
+    bytes = (bytes | bytes >> 4) & 0x00ff00ffu;
+    bytes = (bytes | bytes >> 8) & 0xffffu;
+    return bytes.x | bytes.y << 16;
+}
+
+// After marking a batch, each member takes 32 consecutive blocks and finds their places by a scan.
+INLINE void list_best(global uint *selection, global const float *scores, global const uint *pages, Row row,
+                      uint kept, local Choosing *own, local ulong *space) {
+    uint blocks = blocks_before(row), above_before = 0, ties_before = 0;
+    Cut cut = find_cut(scores, blocks, kept, own, space);
+    ROLLED for (uint start = 0; start * VEC < blocks; start += BATCH * TEAM) {
+        IntVec batch[BATCH];
+        fetch_batch(batch, scores, start, blocks);
+        UNROLL for (uint j = 0; j < BATCH; j++) {
+            IntVec rank = batch_ranks(batch, j, start, blocks) >> (int)cut.shift;
+            IntVec marks = (rank > cut.bar & 1 | rank == cut.bar & 16) << as_int4(IOTA);
+            own->marks[j * TEAM + MEMBER] = marks.x | marks.y | marks.z | marks.w;
+        }
+        team_sync();
+        uint2 marks = ((local const uint2 *)own->marks)[MEMBER];
+        uint above = nibbles_of(marks), tied = nibbles_of(marks >> 4);
+        Scan scan = team_scan(__builtin_popcount(above) | __builtin_popcount(tied) << 16, space);
+        uint ties = ties_before + (scan.before >> 16);
+        uint place = above_before + (scan.before & 0xffff) + SMALLER(ties, cut.ties);
+        ROLLED for (uint left = above | (ties < cut.ties ? tied : 0); left; left &= left - 1) {
+            uint bit = left & -left, block = (start + MEMBER * BATCH) * VEC + __builtin_popcount(bit - 1);
+            if (above & bit || ties++ < cut.ties) selection[place++] = first_cell(pages, row, block);
+        }
+        above_before += scan.total & 0xffff;
+        ties_before += scan.total >> 16;
+    }
+}
