@@ -2,6 +2,8 @@
 #pragma once
 #include "team.h"
 
+REDUCTIONS(sum, ulong, ADD)
+
 typedef struct {
     uint before, total;  // sums over the members before this one, and over all
 } Scan;

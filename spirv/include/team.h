@@ -43,7 +43,6 @@ OVERLOAD ulong exchange(ulong value, uint mask) {
 
 REDUCTIONS(sum, float, ADD)
 REDUCTIONS(sum, uint, ADD)
-REDUCTIONS(sum, ulong, ADD)
 REDUCTIONS(max, float, LARGER)
 REDUCTIONS(max, ulong, LARGER)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -74,6 +75,7 @@ class Cache:
 
     def __init__(self, layer: int, heads: Heads, pages: int, kv_type: str = "fp16") -> None:
         self.bits = KV_BITS[kv_type]
+        self.token_bytes = heads.kv_count * sum(_entry_bytes(heads.size, bits) for bits in self.bits)
         self.keys, self.values = (
             Storage(
                 f"{name} {layer}", pages * PAGE * heads.kv_count * _entry_bytes(heads.size, bits), Kind.STATE
@@ -120,6 +122,7 @@ def rotate_and_store(
         [q.floats, k.floats, v.floats, *weights, angles.table, places.rows, step.live],
         *(q.stride, q.width // heads.count, heads.count, heads.kv_count, heads.size),
         *(angles.rope.turned, int(angles.rope.adjacent), epsilon, heads.gain),
+        moved=step.rows * (8 * queries.width + 4 * (k.width + v.width) + cache.token_bytes),
     )
     return queries
 
@@ -160,6 +163,7 @@ def attend(
             [sums, stats],
             [queries.floats, cache.keys.at(), cache.values.at(), places.pages, cells, places.rows, step.live],
             *(heads.kv_count, splits, kept, border),
+            moved=partial(_cache_traffic, step, cache, selection, name == "attend_prompt"),
         )
     y = step.new_input("attended", queries.width)
     step.launch(
@@ -170,6 +174,12 @@ def attend(
         *(heads.count, splits, kept, border, PAGE, stretch, gated.stride if gated else 0),
     )
     return y
+
+
+def _cache_traffic(step: Step, cache: Cache, selection: Selection | None, shared: bool, tokens: int) -> int:
+    """For the profile. Rows that share their cells count them once."""
+    seen = min(tokens, selection.kept * selection.ratio) if selection else tokens
+    return (1 if shared else step.rows) * seen * cache.token_bytes
 
 
 def _splits(step: Step, heads: Heads) -> int:

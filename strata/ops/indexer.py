@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from strata.ops.attention import Places, Rope, Selection
-from strata.ops.program import Kind, Region, Storage
+from strata.ops.program import Kind, Region, Storage, Traffic
 from strata.ops.records import JOB_ROWS, PAGE, divide_up, round_up
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
@@ -58,6 +58,7 @@ def pool_and_turn(
         [q.floats, k.floats, index.recent.at(), *weights, rope.rates.at(), places.rows, step.live],
         *(q.stride, index.table_entries, index.shape.kept),
         *(rope.turned, int(rope.adjacent), rope.gain, epsilon),
+        moved=4 * step.rows * (2 * q.width + k.width),
     )
     step.launch(
         step.target.kernel("indexer", "remember", *index.constants),
@@ -65,6 +66,7 @@ def pool_and_turn(
         [index.recent.at()],
         [k.floats, places.rows, step.live],
         *(k.stride, index.table_entries),
+        moved=8 * min(step.rows, index.recent_rows) * k.width,
     )
     return queries
 
@@ -78,6 +80,11 @@ def select(step: Step, places: Places, queries: Region, index: Index) -> Selecti
     teams = min(stride // stretch, _CPU_TEAMS if step.target.cpu else gpu_teams)
     scores = step.scratch("block scores", 4 * batch * stride)
     cells = step.scratch("selection", 4 * step.rows * (kept + 1))
+
+    def traffic(fixed: int, block_bytes: int) -> Traffic:
+        ratio = index.shape.ratio
+        return lambda tokens: fixed + (tokens // ratio * block_bytes if tokens // ratio > kept else 0)
+
     for first in range(0, step.rows, batch):
         rows = min(batch, step.rows - first)
         step.launch(
@@ -86,6 +93,7 @@ def select(step: Step, places: Places, queries: Region, index: Index) -> Selecti
             [scores],
             [queries, index.pooled.at(), places.pages, places.rows, step.live],
             *(first, stride, kept),
+            moved=traffic(0, 2 * index.shape.size * (1 if step.prompt else rows) + 4 * rows),
         )
         step.launch(
             step.target.kernel("indexer", "choose", *index.constants),
@@ -93,5 +101,6 @@ def select(step: Step, places: Places, queries: Region, index: Index) -> Selecti
             [cells],
             [scores, places.pages, places.rows, step.live],
             *(first, stride, kept),
+            moved=traffic(4 * rows * kept, 4 * rows),
         )
     return Selection(cells, index.shape.ratio, kept)
