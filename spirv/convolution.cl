@@ -1,19 +1,9 @@
-// Causal convolution over positions, each channel with its own taps, and the n-gram gate that feeds one.
-//
-// Rows before the window lie in a ring, [sequence][position % length][width]. It is longer than the taps
-// reach by a decode window, so rows that are taken back overwrite nothing, and it needs no reset.
+// Causal convolution (see include/convolution.h), and the n-gram gate that feeds one.
 #define GPU_TEAM 64
+#include "convolution.h"
 #include "team.h"
-#include "window.h"
 
-#define MAX_TAPS 4
-
-// `entries` is the length of one sequence's page table.
-INLINE ulong ring_index(Row row, uint distance, uint entries, uint length, uint width) {
-    return (ulong)(row.table / entries * length + (row.position - distance) % length) * width;
-}
-
-// silu of the convolution, with weights [tap][width], in heads of `size`. The first `unit_heads` are scaled
+// silu of the convolution, in heads of `size`. The first `unit_heads` are scaled
 // to length 1. With `adding`, it is added to the output instead. A decode window also enters the ring;
 // a prompt chunk would overwrite what its first rows read, so `keep` follows it.
 // Rows from `live` to the next multiple of `padding` become zeros. Grid: (rows, teams sharing the heads).
@@ -30,23 +20,17 @@ TEAM_KERNEL void convolve(global float *output, global float *ring, global const
     }
     Row row = rows[GRID(0)];
     global const Vec *earlier[MAX_TAPS];
-    EACH(back, MAX_TAPS, taps) {
-        uint distance = back * dilation;
-        bool near = distance <= GRID(0) && rows[GRID(0) - distance].table == row.table;
-        earlier[back] = CONST_VECS(near ? input + (ulong)(GRID(0) - distance) * stride
-                                        : ring + ring_index(row, distance, entries, length, width));
-    }
+    UNROLL for (uint back = 0; back < MAX_TAPS; back++)
+        earlier[back] = input_before(input, ring, rows, GRID(0), back * dilation, stride, entries, length, width);
+    uint reached = SMALLER(taps, row.position / dilation + 1);
     global Vec *kept = AS_VECS(ring + ring_index(row, 0, entries, length, width));
 
     for (uint head = GRID(1); head < width / size; head += GRID_SIZE(1)) {
         uint first = head * (size / VEC) + MEMBER, end = (head + 1) * (size / VEC);
         Vec squares = 0;
         for (uint i = first; i < end; i += TEAM) {
-            Vec sum = 0;
-            EACH(back, MAX_TAPS, taps) if (back * dilation <= row.position)
-                sum = fma(CONST_VECS(weights + (taps - 1 - back) * width)[i], earlier[back][i], sum);
+            Vec sum = convolved(earlier, weights, width, taps, reached, i);
             if (!prompt) kept[i] = earlier[0][i];
-            sum = silu(sum);
             squares = fma(sum, sum, squares);
             y[i] = adding ? y[i] + sum : sum;
         }

@@ -11,11 +11,8 @@ TEAM_KERNEL void embed(global float *output, global const uchar *matrix, global 
     for (uint span = MEMBER; span < spans; span += TEAM) {
         Block block = block_of(tile, blocks, span / BLOCK_SPANS, token % TILE);
         global float *out = output + ((ulong)GRID(0) * spans + span) * 32;
-#ifdef FLOAT_WEIGHTS
-        for (uint i = 0; i < 32; i++) out[i] = gain * weight(block, i);
-#else
-        Codes c = codes_of(block, span % BLOCK_SPANS);
-        EACH_WORD(i) ((global float4 *)out)[i] = gain * weights_of(&c, i);
-#endif
+        float4 weights[8];
+        decode_to_floats(weights, block, span % BLOCK_SPANS);
+        EACH_WORD(i) ((global float4 *)out)[i] = gain * weights[i];
     }
 }

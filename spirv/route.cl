@@ -1,68 +1,93 @@
 // From a router's logits to jobs for the product kernel.
-#define GPU_TEAM 64
 #include "team.h"
 #include "window.h"
 
 #define MAX_EXPERTS 1024
+#define LOTS 16
+#define LOT_LANES (TEAM == 1 ? 1 : TEAM / LOTS)
+
+INLINE uint count_above(ulong rank, local const ulong *ranks, uint count) {
+    uint above = 0;
+    _Pragma("unroll 8") for (uint i = 0; i < count; i++) above += ranks[i] > rank;
+    return above;
+}
 
 // Takes a row's `chosen` best experts, best first, and a softmax over them. Grid: (rows).
 // With `jobs`, each pair also becomes a job of its own, which saves grouping a lone row.
 TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, global const float *logits,
                        global const uint *live, uint experts, uint chosen, uint stride) {
-    TEAM_SPACE(space);
-    if (GRID(0) >= *live) return;
-    logits += (ulong)GRID(0) * stride;
-    uint first = GRID(0) * chosen;
-    ulong previous = ~0ul;
-    float top = 0, total = 0;
-    for (uint pair = first; pair < first + chosen; pair++) {
+    local ulong tops[LOTS], candidates[MAX_EXPERTS];
+    local float values[MAX_EXPERTS], weights[MAX_EXPERTS];
+    local uint count;
+    bool idle = GRID(0) >= *live;
+    await_inputs();
+    if (idle) return;
+    _Pragma("unroll 4") for (uint e = MEMBER; e < experts; e += TEAM) values[e] = logits[(ulong)GRID(0) * stride + e];
+
+    // The experts are dealt into lots. Only those as good as the `chosen`th best lot's best can be chosen.
+    for (uint lot = MEMBER / LOT_LANES; lot < LOTS; lot += TEAM / LOT_LANES) {
         ulong best = 0;
-        for (uint e = MEMBER; e < experts; e += TEAM) {
-            ulong rank = rank_of(logits[e], e);
-            best = rank < previous ? LARGER(best, rank) : best;
-        }
-        previous = team_max(best, space);
-        if (MEMBER) continue;
-        uint expert = index_of(previous);
-        if (pair == first) top = logits[expert];
-        ids[pair] = expert;
-        total += shares[pair] = exp(logits[expert] - top);
-        if (jobs) {
-            jobs[pair] = (Job){expert, 1, {pair}};
-        }
+        for (uint e = lot * LOT_LANES + MEMBER % LOT_LANES; e < experts; e += LOTS * LOT_LANES)
+            best = LARGER(best, rank_of(values[e], e));
+        best = lanes_max(best, LOT_LANES);
+        if (MEMBER % LOT_LANES == 0) tops[lot] = best;
     }
-    if (MEMBER == 0)
-        for (uint pair = first; pair < first + chosen; pair++) shares[pair] /= total;
+    if (MEMBER == 0) count = 0;
+    team_sync();
+    ulong bar = 0;
+    for (uint lot = MEMBER % LOT_LANES; lot < LOTS; lot += LOT_LANES)
+        bar = count_above(tops[lot], tops, LOTS) == chosen - 1 ? tops[lot] : bar;
+    bar = lanes_max(bar, LOT_LANES);
+    for (uint e = MEMBER; e < experts; e += TEAM)
+        if (rank_of(values[e], e) >= bar) candidates[local_add(&count, 1)] = rank_of(values[e], e);
+    team_sync();
+
+    for (uint i = MEMBER; i < count; i += TEAM) {
+        uint place = count_above(candidates[i], candidates, count), expert = index_of(candidates[i]);
+        if (place >= chosen) continue;
+        uint pair = GRID(0) * chosen + place;
+        ids[pair] = expert;
+        weights[place] = values[expert];
+        if (jobs) jobs[pair] = (Job){expert, 1, {pair}};
+    }
+    team_sync();
+    for (uint place = MEMBER; place < chosen; place += TEAM) {
+        float total = 0;
+        for (uint other = 0; other < chosen; other++) total += exp(weights[other] - weights[0]);
+        shares[GRID(0) * chosen + place] = exp(weights[place] - weights[0]) / total;
+    }
 }
 
 // Groups pairs by expert into `job_count` jobs, the unused ones empty. Grid: one team.
-// The order within an expert varies from run to run, and changes no result.
+// The order of the experts, and within each, varies from run to run and changes no result.
 TEAM_KERNEL void group(global Job *jobs, global const uint *ids, global const uint *live, uint experts,
                        uint chosen, uint job_count, uint job_rows) {
-    local uint counts[MAX_EXPERTS], places[MAX_EXPERTS + 1];  // a place is job * job_rows + row in it
-    uint pairs = *live * chosen;
-    for (uint e = MEMBER; e < experts; e += TEAM) counts[e] = 0;
+    local uint places[MAX_EXPERTS], used;  // a place is job * job_rows + row in it; at first these count pairs
+    uint pairs = *live * chosen, batch[IN_FLIGHT];
+    for (uint e = MEMBER; e < experts; e += TEAM) places[e] = 0;
+    if (MEMBER == 0) used = 0;
     team_sync();
-    for (uint pair = MEMBER; pair < pairs; pair += TEAM) local_add(&counts[ids[pair]], 1);
-    team_sync();
-    if (MEMBER == 0) {
-        places[0] = 0;
-        for (uint e = 0; e < experts; e++)
-            places[e + 1] = places[e] + divide_up(counts[e], job_rows) * job_rows;
+    ROLLED for (uint first = MEMBER; first < pairs; first += IN_FLIGHT * TEAM) {
+        UNROLL for (uint i = 0; i < IN_FLIGHT; i++) batch[i] = ids[SMALLER(first + i * TEAM, pairs - 1)];
+        EACH(i, IN_FLIGHT, divide_up(pairs - first, TEAM)) local_add(&places[batch[i]], 1);
     }
     team_sync();
     for (uint e = MEMBER; e < experts; e += TEAM) {
-        for (uint done = 0; done < counts[e]; done += job_rows) {
-            global Job *job = job_at(jobs, (places[e] + done) / job_rows, job_rows);
+        uint count = places[e], first = count ? local_add(&used, divide_up(count, job_rows)) : 0;
+        places[e] = first * job_rows;
+        for (uint done = 0; done < count; done += job_rows) {
+            global Job *job = job_at(jobs, first + done / job_rows, job_rows);
             job->expert = e;
-            job->count = SMALLER(counts[e] - done, job_rows);
+            job->count = SMALLER(count - done, job_rows);
         }
     }
-    for (uint j = places[experts] / job_rows + MEMBER; j < job_count; j += TEAM)
-        job_at(jobs, j, job_rows)->count = 0;
     team_sync();
-    for (uint pair = MEMBER; pair < pairs; pair += TEAM) {
-        uint place = local_add(&places[ids[pair]], 1);
-        job_at(jobs, place / job_rows, job_rows)->pairs[place % job_rows] = pair;
+    for (uint j = used + MEMBER; j < job_count; j += TEAM) job_at(jobs, j, job_rows)->count = 0;
+    ROLLED for (uint first = MEMBER; first < pairs; first += IN_FLIGHT * TEAM) {
+        UNROLL for (uint i = 0; i < IN_FLIGHT; i++) batch[i] = ids[SMALLER(first + i * TEAM, pairs - 1)];
+        EACH(i, IN_FLIGHT, divide_up(pairs - first, TEAM)) {
+            uint place = local_add(&places[batch[i]], 1);
+            job_at(jobs, place / job_rows, job_rows)->pairs[place % job_rows] = first + i * TEAM;
+        }
     }
 }

@@ -1,29 +1,6 @@
 // Operations on whole rows. Grid: (rows, teams per row). Widths count spans and strides floats.
 #include "activations.h"
-
-// What a block adds to a row of the residual, or to each of its streams. All but `terms` are optional.
-#define BRANCH_POINTERS                                                                            \
-    global const float *terms, global const float *shares, global const float *shared,             \
-        global const float *shared_gate, global const float *inject
-#define BRANCH_NUMBERS uint fan_in, uint term_stride, uint gate_stride, uint inject_stride, float gain
-
-// The grid's last axis is the stream.
-#define BRANCH_GAINS                                                                               \
-    float shared_gain = shared ? sigmoid(shared_gate[GRID(0) * gate_stride]) : 0;                  \
-    if (inject) gain *= 2 * sigmoid(inject[GRID(0) * inject_stride + GRID(2)] / GRID_SIZE(2))
-#define WITH_BRANCH(x, i)                                                                          \
-    fma((Vec)gain, sum_terms(terms, shares, fan_in, shared, shared_gain, term_stride, i), x)
-
-// Vec `i` of the sum of this row's `fan_in` terms, in order, each times its share, and then its shared
-// term. With a stride of 0, every row gets the same term: a bias.
-INLINE Vec sum_terms(global const float *terms, global const float *shares, uint fan_in,
-                     global const float *shared, float shared_gain, uint stride, uint i) {
-    Vec sum = 0;
-    for (uint term = GRID(0) * fan_in; term < (GRID(0) + 1) * fan_in; term++)
-        sum = fma((Vec)(shares ? shares[term] : 1), CONST_VECS(terms + (ulong)term * stride)[i], sum);
-    if (shared) sum = fma((Vec)shared_gain, CONST_VECS(shared + (ulong)GRID(0) * stride)[i], sum);
-    return sum;
-}
+#include "branch.h"
 
 // RMS norm of each stream. With `terms`, it first does to its input what `add` does.
 // Grid: (rows, 1, streams).
@@ -32,12 +9,12 @@ TEAM_KERNEL void norm(FORMS, global float *input,
                       float epsilon, BRANCH_NUMBERS) {
     TEAM_SPACE(space);
     if (GRID(0) >= *live) return;
-    BRANCH_GAINS;
+    float2 gains = GAINS(GRID(0), GRID(2), GRID_SIZE(2));
     uint start = (GRID(0) * GRID_SIZE(2) + GRID(2)) * spans;
     global Vec *x = AS_VECS(input + (ulong)start * SPAN);
     Vec squares = 0;
     for (uint i = MEMBER; i < spans * (SPAN / VEC); i += TEAM) {
-        if (terms) x[i] = WITH_BRANCH(x[i], i);
+        if (terms) x[i] = WITH_BRANCH(x[i], gains, GRID(0), i);
         squares = fma(x[i], x[i], squares);
     }
     float scale = rsqrt(team_sum(sum_of(squares), space) / (spans * SPAN) + epsilon);
@@ -53,10 +30,10 @@ TEAM_KERNEL void norm(FORMS, global float *input,
 TEAM_KERNEL void add(global float *target, BRANCH_POINTERS, global const uint *live, uint spans, uint stride,
                      BRANCH_NUMBERS) {
     if (GRID(0) >= *live) return;
-    BRANCH_GAINS;
+    float2 gains = GAINS(GRID(0), GRID(2), GRID_SIZE(2));
     global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride + GRID(2) * spans * SPAN);
     for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM)
-        x[i] = WITH_BRANCH(x[i], i);
+        x[i] = WITH_BRANCH(x[i], gains, GRID(0), i);
 }
 
 // silu(gain * gate) * up, of which either factor may be absent. Each row of the window has `fan_out` here.

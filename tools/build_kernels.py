@@ -1,7 +1,7 @@
 """Builds spirv/*.cl into spirv/built. Needs Debian's clang-15, llvm-15, llvm-spirv-15 and spirv-tools.
 
 Each source gives a CPU and a GPU module; one that includes weights.h gives them once per decoder.
-One that includes tile.h gives a module for each width of XMX instead.
+A fast source is for GPUs alone: NAME_fused gives one module, and NAME_xmx one for each width of XMX.
 """
 
 import argparse
@@ -120,15 +120,19 @@ def _included(file: Path) -> set[Path]:
     return {file}.union(*(_included(folder / name) for name in names))
 
 
+def _shapes(source: Path) -> tuple[str, ...]:
+    if source.stem.endswith("_xmx"):
+        return "xmx8", "xmx16"
+    return ("gpu",) if source.stem.endswith("_fused") else ("cpu", "gpu")
+
+
 def modules() -> list[Module]:
     decoders = [file for file in sorted(SOURCES.glob("types/*.h")) if "BLOCK_BYTES" in file.read_text()]
     return [
         Module(source, decoder, shape)
         for source in sorted(SOURCES.glob("*.cl"))
         for decoder in (decoders if SOURCES / "include/weights.h" in _included(source) else [None])
-        for shape in (
-            ("xmx8", "xmx16") if SOURCES / "include/tile.h" in _included(source) else ("cpu", "gpu")
-        )
+        for shape in _shapes(source)
     ] + [Module(SOURCES / "emulation/xmx.cl", None, "library")]
 
 

@@ -2,6 +2,7 @@
 //
 // A team is a work-group: one work-item on the CPU, GPU_TEAM on a GPU. Its members take turns
 // over Vecs, so one loop gives wide registers on the CPU and coalesced loads on a GPU.
+// IN_FLIGHT is how many Vecs a member has registers to wait for at once.
 #pragma once
 // Only explicit fma() is fused, so that every variant of a kernel rounds alike.
 #pragma OPENCL FP_CONTRACT OFF
@@ -53,6 +54,12 @@ typedef uint UintVec __attribute__((ext_vector_type(VEC)));
 #define ADD(a, b) ((a) + (b))
 
 INLINE uint divide_up(uint a, uint b) { return (a + b - 1) / b; }
+
+// Some members together ask for bytes that will be read soon.
+INLINE void fetch_shared(global const void *start, uint nbytes, uint member, uint members) {
+    ROLLED for (uint at = member * 128; at < nbytes; at += members * 128)
+        fetch_early((global const uchar *)start + at);
+}
 
 // Folds a vector's elements in a fixed order.
 #define VECTOR_FOLD(name, Type, OP)                                                                \

@@ -5,6 +5,8 @@
 // The hint turns the runtime's own vectoriser off: these kernels are vectors already.
 #define KERNEL kernel __attribute__((vec_type_hint(float16)))
 
+#define IN_FLIGHT 1
+
 // The driver sets this from the processor's flags. The branches that it rules out are dropped
 // before instruction selection, which would abort on an intrinsic that the processor lacks.
 #define ISA CONSTANT(100, 0)

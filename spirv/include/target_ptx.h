@@ -5,6 +5,7 @@
 #define SUB_GROUP_ID ((uint)__nvvm_read_ptx_sreg_tid_x() / 32)
 #define LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 32)
 #define KERNEL kernel
+#define IN_FLIGHT 10
 
 // The driver replaces the number after the comment before it compiles the PTX.
 #define CONSTANT(id, fallback) CONSTANT_TEXT(id, fallback)
@@ -74,7 +75,8 @@ INLINE void fetch_early(global const void *address) {
     __asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
-// The driver may start a launch ahead of its barrier, up to this point. Until then, read only constants.
+// The driver may start a launch ahead of its barrier, up to this point. Until then, read only
+// constants and the window's records.
 INLINE void await_inputs(void) { __asm volatile("// await inputs" : : : "memory"); }
 
 INLINE void team_sync(void) { __syncthreads(); }

@@ -19,8 +19,9 @@
 #define HELD_SUMS (SIDE * SIDE / SUB_GROUP)
 #define EACH_SUM(i) UNROLL for (uint i = 0; i < HELD_SUMS; i++)
 
-typedef struct {
+typedef union {
     float at[HELD_SUMS];
+    float8 eights[HELD_SUMS / 8];  // held as scalars, an A770 would copy them around every instruction
 } Sums;
 
 #ifdef PTX

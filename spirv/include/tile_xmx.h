@@ -69,10 +69,7 @@ INLINE Right load_right_across(local const Tile *tile) {
 }
 
 INLINE void multiply_tiles(Sums *sums, Left left, Right right) {
-    UNROLL for (uint part = 0; part < 2 * BANDS; part++) {
-        float8 eight;
-        UNROLL for (uint i = 0; i < 8; i++) eight[i] = sums->at[8 * part + i];
-        eight = intel_sub_group_f16_f16_matrix_mad_k16(left.rows[part % 2], right.bands[part / 2], eight);
-        UNROLL for (uint i = 0; i < 8; i++) sums->at[8 * part + i] = eight[i];
-    }
+    UNROLL for (uint i = 0; i < 2 * BANDS; i++)
+        sums->eights[i] =
+            intel_sub_group_f16_f16_matrix_mad_k16(left.rows[i % 2], right.bands[i / 2], sums->eights[i]);
 }

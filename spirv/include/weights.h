@@ -108,17 +108,33 @@ INLINE Codes codes_of(Block block, uint span) {
 #endif
     return c;
 }
+#endif
 
 #if !defined(WHOLE_TILE) || !defined(CPU)
-// The four weights of word `i`.
-INLINE float4 weights_of(Codes *c, uint i) {
-#ifdef SIGNED_CODES
-    return c->scale[i / 4 % SCALES] * from_bytes(c->codes[i]);
+// The 32 weights of a span of one row.
+INLINE void decode_to_floats(float4 *weights, Block block, uint span) {
+#ifdef FLOAT_WEIGHTS
+    UNROLL for (uint i = 0; i < 32; i++) weights[i / 4][i % 4] = weight(block, i);
 #else
-    return fma((float4)c->scale[i / 4 % SCALES], from_bytes(c->codes[i]), (float4)-c->offset[i / 4 % SCALES]);
+    Codes c = codes_of(block, span);
+    EACH_WORD(i) {
+        float4 scale = c.scale[i / 4 % SCALES], codes = from_bytes(c.codes[i]);
+#ifdef SIGNED_CODES
+        weights[i] = scale * codes;
+#else
+        weights[i] = fma(scale, codes, (float4)-c.offset[i / 4 % SCALES]);
+#endif
+    }
 #endif
 }
 #endif
+
+#ifndef CPU
+// A run asks for about the bytes of `count` spans of its tile, which may reach into later blocks.
+INLINE void fetch_spans(Block block, uint span, uint count) {
+    enum { BYTES = TILE * 4 * BLOCK_WORDS / BLOCK_SPANS };
+    fetch_shared((global const uchar *)block.words + span * BYTES, count * BYTES, RUN_LANE, TILE);
+}
 #endif
 
 INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint blocks) {

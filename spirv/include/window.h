@@ -22,14 +22,3 @@ typedef struct {
 } Job;
 
 #define job_at(jobs, index, rows) ((__typeof__(jobs))((global uint *)(jobs) + (index) * (2 + (rows))))
-
-// The rows of a product's job, which is number GRID(1) and has `most` at most. Dense, it has no record.
-// Routed, the matrix lies `offset` bytes into its expert's slot; without one it is left for a later launch.
-INLINE uint rows_of_job(global const uchar *restrict *matrix, global const Job *job, global const ulong *slots,
-                        uint offset, global const uint *live, uint most) {
-    if (!job) return *live > GRID(1) * most ? SMALLER(*live - GRID(1) * most, most) : 0;
-    uint count = job->count, expert = job->expert;
-    if (!count) return 0;
-    *matrix = (global const uchar *)(slots[expert] + offset);
-    return slots[expert] ? count : 0;
-}

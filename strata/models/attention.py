@@ -66,7 +66,7 @@ class Attention:
         self._gated = gated
         self._indexer = read_indexer(source, layer, width, heads.size) if indexed else None
         slabs = source.slabs(f"{name}qkv.weight", parts, width)
-        self._input = source.stack(f"{name}qkv", slabs + (self._indexer.slabs if self._indexer else []))
+        self._input = source.stack(f"{name}qkv", slabs)
         self._biases = [source.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()]
         self._output = source.matrix(f"{name}output.weight", inner, width)
         self._output_bias = source.optional_vector(f"{name}output.bias", width)
@@ -80,7 +80,8 @@ class Attention:
             self._norms = q_norm, k_norm
 
     def __call__(self, step: Step, x: Rows, places: Places, angles: Angles) -> Branch:
-        q, k, v, *for_indexer = project(step, x, self._input)
+        for_indexer = project(step, x, self._indexer.input) if self._indexer else []
+        q, k, v = project(step, x, self._input)
         qkv = q, k, v
         for part, bias in zip(qkv, self._biases, strict=True):
             add_bias(step, part, bias)

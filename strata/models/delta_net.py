@@ -6,8 +6,8 @@ from strata.models.attention import Attention
 from strata.models.decoder import Decoder, TokenMixer
 from strata.models.source import Source
 from strata.ops.attention import Angles, Places
-from strata.ops.delta import DeltaHeads, DeltaRule, gated_norm
-from strata.ops.products import project
+from strata.ops.delta import Decay, DeltaHeads, DeltaRule, GatedNorm
+from strata.ops.products import project, project_apart
 from strata.ops.records import MAX_HEAD_SIZE
 from strata.ops.rowwise import Branch
 from strata.ops.step import Rows, Step
@@ -28,31 +28,32 @@ def hybrid_mixer(model: Decoder, layer: int, *, gate: Gate, indexed: bool = Fals
 
 class DeltaNet:
     def __init__(self, source: Source, layer: int, width: int, gate: Gate) -> None:
-        self._heads = heads = _read_heads(source)
-        self._gate = gate
-        self._epsilon = source.number("attention.layer_norm_rms_epsilon")
-        name, settings = f"blk.{layer}.", source.settings
+        heads, name, settings = _read_heads(source), f"blk.{layer}.", source.settings
         wide = {f"{name}attn_qkv.weight": heads.qkv_width, f"{name}attn_gate.weight": heads.width}
         narrow = {f"{name}ssm_{part}.weight": heads.count for part in ("beta", "alpha")}
-        slabs = source.slabs(f"{name}attn_qkv_gate.weight", wide, width)
-        slabs += source.slabs(f"{name}ssm_beta_alpha.weight", narrow, width)
-        self._input = source.stack(f"{name}ssm_in", slabs)
-        self._convolution = source.convolution(f"{name}ssm_conv1d.weight", "ssm.conv_kernel", heads.qkv_width)
+        self._wide = source.stack(f"{name}ssm_in", source.slabs(f"{name}attn_qkv_gate.weight", wide, width))
+        self._narrow = source.stack(
+            f"{name}ssm_gates", source.slabs(f"{name}ssm_beta_alpha.weight", narrow, width)
+        )
         rates, biases = (source.vector(f"{name}{part}", heads.count) for part in ("ssm_a", "ssm_dt.bias"))
-        self._rule = DeltaRule(heads, rates, biases, settings.sequences, settings.table_entries)
+        self._rule = DeltaRule(
+            heads,
+            source.convolution(f"{name}ssm_conv1d.weight", "ssm.conv_kernel", heads.qkv_width),
+            Decay(rates, biases),
+            GatedNorm(
+                source.vector(f"{name}ssm_norm.weight", heads.size),
+                source.number("attention.layer_norm_rms_epsilon"),
+                silu=gate == "silu",
+            ),
+            settings.sequences,
+        )
         source.kv.append(self._rule.state)
-        self._norm = source.vector(f"{name}ssm_norm.weight", heads.size)
         self._output = source.matrix(f"{name}ssm_out.weight", heads.width, width)
 
     def __call__(self, step: Step, x: Rows, places: Places, angles: Angles) -> Branch:
-        heads = self._heads
-        qkv, gate, beta, alpha = project(step, x, self._input)
-        qkv = self._convolution.heads(
-            step, places, qkv, heads.size, 2 * heads.key_count, self._rule.padding(step)
-        )
-        read = self._rule(step, places, qkv, beta, alpha)
-        gated = gated_norm(step, read, gate, heads, self._norm, self._epsilon, silu=self._gate == "silu")
-        (y,) = project(step, gated, self._output)
+        beta, alpha = project(step, x, self._narrow)
+        qkv, gate = project_apart(step, x, self._wide)
+        (y,) = project(step, self._rule(step, places, qkv, gate, beta, alpha), self._output)
         return Branch(y)
 
 

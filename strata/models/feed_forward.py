@@ -1,7 +1,7 @@
 """Feed-forward blocks. Each claims its tensors, and appends its operations when called."""
 
 from strata.models.source import Source
-from strata.ops.products import project
+from strata.ops.products import project, project_apart, project_gated
 from strata.ops.routing import route, run_experts
 from strata.ops.rowwise import Branch, add_bias, swiglu
 from strata.ops.step import Rows, Step
@@ -19,10 +19,14 @@ class FeedForward:
         }
 
     def __call__(self, step: Step, x: Rows) -> Branch:
-        gate, up = project(step, x, self._gate_up)
-        add_bias(step, gate, self._biases["gate"])
-        add_bias(step, up, self._biases["up"])
-        (y,) = project(step, swiglu(step, gate, up), self._down)
+        if self._biases["gate"] or self._biases["up"]:
+            gate, up = project(step, x, self._gate_up)
+            add_bias(step, gate, self._biases["gate"])
+            add_bias(step, up, self._biases["up"])
+            hidden = swiglu(step, gate, up)
+        else:
+            hidden = project_gated(step, x, self._gate_up, self._gate_up.storage.at())
+        (y,) = project(step, hidden, self._down)
         add_bias(step, y, self._biases["down"])
         return Branch(y)
 
@@ -34,22 +38,27 @@ class Mixture:
         count, self._chosen = source.integer("expert_count"), source.integer("expert_used_count")
         if self._chosen > count:
             raise source.refuse(f"it uses {self._chosen} of {count} experts")
-        name, rows = f"blk.{layer}.ffn_", {"gate_inp": count}
-        self._shared_down = None
+        name = f"blk.{layer}.ffn_"
+        routers = [source.slab(f"{name}gate_inp.weight", width, count)]
+        self._shared = None
         if shared:
             inner = source.width("expert_shared_feed_forward_length")
-            rows |= {"gate_inp_shexp": 1, "gate_shexp": inner, "up_shexp": inner}
-            self._shared_down = source.matrix(f"{name}down_shexp.weight", inner, width)
-        slabs = [source.slab(f"{name}{part}.weight", width, count) for part, count in rows.items()]
-        self._input = source.stack(f"{name}in", slabs)
+            routers.append(source.slab(f"{name}gate_inp_shexp.weight", width, 1))
+            slabs = [source.slab(f"{name}{part}_shexp.weight", width, inner) for part in ("gate", "up")]
+            gate_up = source.stack(f"{name}gate_up_shexp", slabs)
+            self._shared = gate_up, source.matrix(f"{name}down_shexp.weight", inner, width)
+        self._routers = source.stack(f"{name}routers", routers)
         self._experts = source.routed(layer, width, hidden, count)
 
     def __call__(self, step: Step, x: Rows) -> Branch:
-        logits, *for_shared = project(step, x, self._input)
+        logits, *shared_gate = project_apart(step, x, self._routers)
+        if not self._shared:
+            chosen = route(step, logits, self._experts, self._chosen)
+            return Branch(run_experts(step, x, self._experts, chosen), chosen.shares)
+        # In this order, each half of the shared expert runs beside a step of the routing.
+        gate_up, down = self._shared
+        hidden = project_gated(step, x, gate_up, gate_up.storage.at())
         chosen = route(step, logits, self._experts, self._chosen)
-        shared = shared_gate = None
-        if self._shared_down:
-            shared_gate, gate, up = for_shared
-            (shared,) = project(step, swiglu(step, gate, up), self._shared_down)
+        (shared,) = project(step, hidden, down)
         terms = run_experts(step, x, self._experts, chosen)
-        return Branch(terms, chosen.shares, shared=shared, shared_gate=shared_gate)
+        return Branch(terms, chosen.shares, shared=shared, shared_gate=shared_gate[0])

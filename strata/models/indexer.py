@@ -16,11 +16,10 @@ _TENSORS = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 
 class Indexer:
-    """`slabs` are its projections, which join the attention's own."""
-
     def __init__(self, source: Source, layer: int, width: int, shape: IndexShape) -> None:
         q, k, q_norm, k_norm = _names(layer)
-        self.slabs = [source.slab(q, width, shape.heads * shape.size), source.slab(k, width, shape.size)]
+        slabs = [source.slab(q, width, shape.heads * shape.size), source.slab(k, width, shape.size)]
+        self.input = source.stack(f"blk.{layer}.indexer", slabs)
         self._norms = source.vector(q_norm, shape.size), source.vector(k_norm, shape.size)
         self._epsilon = source.number("attention.layer_norm_rms_epsilon")
         self._index = Index(layer, shape, source.settings.sequences, source.settings.table_entries)

@@ -10,39 +10,33 @@ from strata.models.feed_forward import Mixture
 from strata.models.ngram_embedding import NgramEmbedding
 from strata.models.source import Source
 from strata.ops.attention import Places, angles
+from strata.ops.mixer import Mixer
 from strata.ops.products import embed, project
 from strata.ops.program import Mark
-from strata.ops.rowwise import Branch, add, mix_streams, norm, repeat, silu
+from strata.ops.rowwise import add, repeat
 from strata.ops.step import Rows, Step
 
 _DELTA_GATE: Gate = "sigmoid"  # no key of the file says so
 
 
-class _Reader:
-    """Mixes the streams into a block's input, and finds how much of its output each will take."""
-
-    def __init__(self, source: Source, name: str, width: int, streams: int, *, injects: bool = True) -> None:
-        wide, rank = streams * width, source.width("hyper_connection.low_rank")
-        parts = {f"{name}_down.weight": rank} | ({f"{name}_inject.weight": streams} if injects else {})
-        self._streams = streams
-        self._epsilon = source.number("attention.layer_norm_rms_epsilon")
-        self._norm = source.vector(f"{name}_norm.weight", wide)
-        self._down = source.stack(f"{name}_down", source.slabs(f"{name}_down_inject.weight", parts, wide))
-        self._up = source.matrix(f"{name}_up.weight", rank, wide)
-
-    def __call__(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
-        normed = norm(step, residual, self._norm, self._epsilon, pending, self._streams)
-        low, *inject = project(step, normed, self._down)
-        (gates,) = project(step, silu(step, low, 1 / self._streams), self._up)
-        return mix_streams(step, normed, gates, self._streams), inject[0] if inject else None
+def _read_mixer(source: Source, name: str, width: int, streams: int, *, injects: bool = True) -> Mixer:
+    wide, rank = streams * width, source.width("hyper_connection.low_rank")
+    parts = {f"{name}_down.weight": rank} | ({f"{name}_inject.weight": streams} if injects else {})
+    return Mixer(
+        streams,
+        source.vector(f"{name}_norm.weight", wide),
+        source.number("attention.layer_norm_rms_epsilon"),
+        source.stack(f"{name}_down", source.slabs(f"{name}_down_inject.weight", parts, wide)),
+        source.matrix(f"{name}_up.weight", rank, wide),
+    )
 
 
 @dataclass(frozen=True)
 class _Layer:
     ngrams: NgramEmbedding | None
-    mixer_reader: _Reader
+    mixer_reader: Mixer
     mixer: TokenMixer
-    experts_reader: _Reader
+    experts_reader: Mixer
     experts: Mixture
 
 
@@ -62,14 +56,14 @@ class Qwen4Exp(Decoder):
         self._layers = [
             _Layer(
                 NgramEmbedding(source, layer, width, streams) if layer in with_ngrams else None,
-                _Reader(source, f"blk.{layer}.hc_attn", width, streams),
+                _read_mixer(source, f"blk.{layer}.hc_attn", width, streams),
                 hybrid_mixer(self, layer, gate=_DELTA_GATE, indexed=True),
-                _Reader(source, f"blk.{layer}.hc_ffn", width, streams),
+                _read_mixer(source, f"blk.{layer}.hc_ffn", width, streams),
                 Mixture(source, layer, width, hidden, shared=True),
             )
             for layer in range(self.layer_count)
         ]
-        self._output_reader = _Reader(source, "output_hc", width, streams, injects=False)
+        self._output_reader = _read_mixer(source, "output_hc", width, streams, injects=False)
 
     def embed(self, step: Step, places: Places, residual: Rows) -> None:
         embedded = step.new_rows("embedded", self.width)

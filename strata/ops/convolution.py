@@ -13,12 +13,12 @@ class Convolution:
     """Weights as [tap][width], and each sequence's latest inputs."""
 
     def __init__(self, weights: Vector, taps: int, dilation: int, sequences: int, entries: int) -> None:
-        self._weights = weights
-        self._taps = taps
+        self.weights = weights
+        self.taps = taps
         self._dilation = dilation
-        self._entries = entries
-        self._length = (taps - 1) * dilation + JOB_ROWS
-        nbytes = sequences * self._length * weights.storage.nbytes // taps
+        self.entries = entries
+        self.length = (taps - 1) * dilation + JOB_ROWS
+        nbytes = sequences * self.length * weights.storage.nbytes // taps
         self.ring = Storage(f"inputs of {weights.storage.name}", nbytes, Kind.STATE)
 
     def heads(self, step: Step, places: Places, x: Rows, size: int, unit_heads: int, padding: int) -> Rows:
@@ -49,18 +49,18 @@ class Convolution:
     ) -> None:
         target, heads = step.target, x.width // size
         teams = min(heads, divide_up(target.units, step.rows)) if target.cpu else heads
-        ring = x.width, x.stride, self._entries, self._length
+        ring = x.width, x.stride, self.entries, self.length
         step.launch(
             target.kernel("convolution", "convolve"),
             [round_up(step.rows, padding), teams],
             [y.floats, self.ring.at()],
-            [x.floats, self._weights.storage.at(), places.rows, step.live],
+            [x.floats, self.weights.storage.at(), places.rows, step.live],
             *(
                 *ring,
                 y.stride,
                 size,
                 units,
-                self._taps,
+                self.taps,
                 self._dilation,
                 padding,
                 int(adding),
@@ -70,5 +70,5 @@ class Convolution:
         if step.prompt:
             reads = [x.floats, places.rows, step.live]
             step.launch(
-                target.kernel("convolution", "keep"), [self._length, teams], [self.ring.at()], reads, *ring
+                target.kernel("convolution", "keep"), [self.length, teams], [self.ring.at()], reads, *ring
             )

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from strata.ops.attention import Places
-from strata.ops.program import KernelId, Kind, Storage
-from strata.ops.records import divide_up
+from strata.ops.convolution import Convolution
+from strata.ops.program import KernelId, Kind, Region, Storage
+from strata.ops.records import divide_up, round_up
 from strata.ops.rowwise import teams_per_row
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
@@ -30,66 +31,126 @@ class DeltaHeads:
         return (2 * self.key_count + self.count) * self.size
 
 
+@dataclass(frozen=True)
+class Decay:
+    """A state is multiplied by exp(rates * softplus(alpha + biases))."""
+
+    rates: Vector
+    biases: Vector
+
+
+@dataclass(frozen=True)
+class GatedNorm:
+    """The norm of each head, times sigmoid(gate) or silu(gate)."""
+
+    weights: Vector
+    epsilon: float
+    silu: bool
+
+
 class DeltaRule:
-    """One layer's states. They decay by exp(rates * softplus(alpha + biases))."""
+    """One layer's states, with the convolution before them and the norm after."""
 
     def __init__(
-        self, heads: DeltaHeads, rates: Vector, biases: Vector, sequences: int, entries: int
+        self, heads: DeltaHeads, convolution: Convolution, decay: Decay, norm: GatedNorm, sequences: int
     ) -> None:
         self._heads = heads
-        self._constants = rates.storage.at(), biases.storage.at()
-        self._entries = entries
-        nbytes = 4 * sequences * heads.width * heads.size
-        self.state = Storage(f"state of {rates.storage.name}", nbytes, Kind.STATE)
+        self._convolution = convolution
+        self._decay = decay.rates.storage.at(), decay.biases.storage.at()
+        self._norm = norm
+        self._state_bytes = 4 * heads.width * heads.size
+        self.state = Storage(
+            f"state of {decay.rates.storage.name}", sequences * self._state_bytes, Kind.STATE
+        )
 
-    @staticmethod
-    def padding(step: Step) -> int:
-        """`qkv` needs rows of zeros up to a multiple of this."""
-        return _STEPS if step.prompt else 1
-
-    def __call__(self, step: Step, places: Places, qkv: Rows, beta: Rows, alpha: Rows) -> Rows:
+    def __call__(self, step: Step, places: Places, qkv: Rows, gate: Rows, beta: Rows, alpha: Rows) -> Rows:
         """`beta` and `alpha` are logits, from one product and in that order."""
-        heads, groups = self._heads, divide_up(step.rows, self.padding(step))
-        output = step.scratch("delta output", 4 * groups * self.padding(step) * heads.width)
-        writes, strips = [output, self.state.at()], heads.size // _STRIP
-        gates = [qkv.floats, beta.floats, *self._constants]
-        gate_numbers = beta.stride, (alpha.floats.offset - beta.floats.offset) // 4
-        numbers = qkv.stride, heads.key_count
-        if step.prompt:
-            steps = step.scratch("delta steps", groups * heads.count * _STEPS_BYTES)
-            grid = [heads.count, groups]
+        heads, convolution, norm = self._heads, self._convolution, self._norm
+        # GATE_POINTERS and GATE_NUMBERS in spirv/include/delta.h.
+        gates = [beta.floats, *self._decay], [beta.stride, (alpha.floats.offset - beta.floats.offset) // 4]
+        norm_reads, norm_numbers = (
+            [gate.floats, norm.weights.storage.at()],
+            (gate.stride, int(norm.silu), norm.epsilon),
+        )
+        y = step.new_input("gated", heads.width)
+        if not step.prompt and step.target.trusts("delta_fused"):
             step.launch(
-                _kernel(step, "prepare", heads), grid, [steps], [*gates, step.live], *numbers, *gate_numbers
+                step.target.kernel("delta_fused", "advance", heads.size),
+                [heads.count, step.rows],
+                [*y.forms, self.state.at(), convolution.ring.at()],
+                [
+                    qkv.floats,
+                    convolution.weights.storage.at(),
+                    *gates[0],
+                    *norm_reads,
+                    places.rows,
+                    step.live,
+                ],
+                *(qkv.stride, heads.key_count, convolution.entries, convolution.length, convolution.taps),
+                *(*gates[1], *norm_numbers),
+                moved=2 * self._state_bytes,
             )
-            reads = [qkv.floats, steps, places.rows, step.live]
-            step.launch(
-                _kernel(step, "scan", heads), [heads.count, strips], writes, reads, *numbers, self._entries
-            )
-        else:
-            step.launch(
-                _kernel(step, "recur", heads),
-                [heads.count, 1 if step.target.cpu else strips, step.rows],
-                writes,
-                [*gates, places.rows, step.live],
-                *(*numbers, self._entries, *gate_numbers),
-            )
-        return Rows(output, heads.width, heads.width)
+            return y
 
+        padding = _STEPS if step.prompt else 1
+        qkv = convolution.heads(step, places, qkv, heads.size, 2 * heads.key_count, padding)
+        read = step.scratch("delta output", 4 * round_up(step.rows, padding) * heads.width)
+        (self._scan if step.prompt else self._recur)(step, places, read, qkv, *gates)
+        grid = [step.rows, teams_per_row(step, y.spans)]
+        step.launch(
+            self._kernel(step, "finish"),
+            grid,
+            y.forms,
+            [read, *norm_reads, step.live],
+            y.spans,
+            *norm_numbers,
+        )
+        return y
 
-def gated_norm(
-    step: Step, x: Rows, gate: Rows, heads: DeltaHeads, weights: Vector, epsilon: float, *, silu: bool
-) -> Rows:
-    """The norm of each head, times sigmoid(gate) or silu(gate)."""
-    y = step.new_input("gated", x.width)
-    step.launch(
-        _kernel(step, "finish", heads),
-        [step.rows, teams_per_row(step, x.spans)],
-        y.forms,
-        [x.floats, gate.floats, weights.storage.at(), step.live],
-        *(x.spans, gate.stride, int(silu), epsilon),
-    )
-    return y
+    def _recur(
+        self,
+        step: Step,
+        places: Places,
+        read: Region,
+        qkv: Rows,
+        gates: list[Region],
+        gate_numbers: list[int],
+    ) -> None:
+        heads = self._heads
+        step.launch(
+            self._kernel(step, "recur"),
+            [heads.count, 1 if step.target.cpu else heads.size // _STRIP, step.rows],
+            [read, self.state.at()],
+            [qkv.floats, *gates, places.rows, step.live],
+            *(qkv.stride, heads.key_count, self._convolution.entries, *gate_numbers),
+            moved=2 * self._state_bytes,
+        )
 
+    def _scan(
+        self,
+        step: Step,
+        places: Places,
+        read: Region,
+        qkv: Rows,
+        gates: list[Region],
+        gate_numbers: list[int],
+    ) -> None:
+        heads, groups = self._heads, divide_up(step.rows, _STEPS)
+        steps = step.scratch("delta steps", groups * heads.count * _STEPS_BYTES)
+        step.launch(
+            self._kernel(step, "prepare"),
+            [heads.count, groups],
+            [steps],
+            [qkv.floats, *gates, step.live],
+            *(qkv.stride, heads.key_count, *gate_numbers),
+        )
+        step.launch(
+            self._kernel(step, "scan"),
+            [heads.count, heads.size // _STRIP],
+            [read, self.state.at()],
+            [qkv.floats, steps, places.rows, step.live],
+            *(qkv.stride, heads.key_count, self._convolution.entries),
+        )
 
-def _kernel(step: Step, name: str, heads: DeltaHeads) -> KernelId:
-    return step.target.kernel("delta", name, heads.size)
+    def _kernel(self, step: Step, name: str) -> KernelId:
+        return step.target.kernel("delta", name, self._heads.size)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from strata.ops.program import Command, Kind, Storage, storages
+from strata.ops.program import Command, Kind, Storage, storages, transfers
 from strata.ops.records import round_up
 
 _ALIGNMENT = 256
@@ -42,13 +42,19 @@ class Layout:
         instants = [storages([command]) for command in program]
         last_use = {storage: time for time, used in enumerate(instants) for storage in used}
         free = [allocation for allocation in self.allocations if allocation.kind is Kind.SCRATCH]
+        # Launches with no dependency may overlap, so what one has finished with waits for the next that has.
+        finished: list[Allocation] = []
+        written: set[Storage] = set()
         for time, used in enumerate(instants):
+            if written.intersection(used):
+                free, finished, written = free + finished, [], set()
+            written |= {r.storage for part in transfers([program[time]]) for r in part.writes if r}
             for storage in sorted(used, key=lambda storage: -storage.nbytes):
                 if storage.kind is not Kind.SCRATCH:
                     self._place_lasting(storage)
                 elif storage not in self.places:
                     self._put(storage, self._take(free, storage.nbytes), 0)
-            free += [self.places[s][0] for s in used if s.kind is Kind.SCRATCH and last_use[s] == time]
+            finished += [self.places[s][0] for s in used if s.kind is Kind.SCRATCH and last_use[s] == time]
 
     def _take(self, free: list[Allocation], nbytes: int) -> Allocation:
         """The free allocation that has to grow least, and of those the smallest."""

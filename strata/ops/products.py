@@ -1,19 +1,23 @@
 """Matrix products, the embedding look-up, and the packing that prepares a matrix for both."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, groupby
+from itertools import accumulate
 
 from strata.ops.catalogue import PACKING_QUIRKS, Target
 from strata.ops.program import KernelId, Region
 from strata.ops.records import JOB_ROWS, TILE, divide_up
+from strata.ops.rowwise import swiglu
 from strata.ops.step import Rows, Step
-from strata.ops.weights import Matrix, Slab, Stack
+from strata.ops.weights import Matrix, Run, Slab, Stack
 
 # Weights that a CPU work-item streams: long enough for the prefetcher, short enough to share out.
 _CPU_RUN_BYTES = 128 << 10
 _CPU_BATCH_ROWS = 64  # BATCH_ROWS in product_cpu.h
 _XMX_ROWS = 128  # ROWS in product_xmx.cl
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
+_UNIT_RUNS = 64  # that keep one Xe-core or multiprocessor busy
+_GATED_TILES = 4  # of a team in product_fused.cl
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,37 @@ class Jobs:
 
 
 def project(step: Step, x: Rows, matrix: Matrix) -> list[Rows]:
-    """One result for each slab of the matrix."""
-    return _multiply(step, x, matrix, matrix.storage.at(), None)
+    """One result for each slab of the matrix, all with one stride."""
+    return _multiply(step, x, matrix.runs, matrix.storage.at())
+
+
+def project_apart(step: Step, x: Rows, matrix: Matrix) -> list[Rows]:
+    """Like `project`, but each type's results have memory of their own, so that the launches can overlap."""
+    return [y for run in matrix.runs for y in _multiply(step, x, [run], matrix.storage.at())]
 
 
 def project_routed(step: Step, x: Rows, stack: Stack, jobs: Jobs) -> list[Rows]:
     """Like `project`, with a row of results for each pair of a window row and a chosen expert."""
-    return _multiply(step, x, stack, None, jobs)
+    return _multiply(step, x, stack.runs, jobs)
+
+
+def project_gated(step: Step, x: Rows, gate_up: Stack, place: Region | Jobs, following: int = 0) -> Rows:
+    """silu(gate · x) * (up · x). The next product will read `following` bytes from behind the matrix."""
+    run, *others = gate_up.runs
+    if others or step.prompt or not step.target.trusts("product_fused"):
+        return swiglu(step, *_multiply(step, x, gate_up.runs, place))
+    y = step.new_input("hidden", run.slab.rows, _fan_out(place))
+    slices = _slices(step, run, place, _GPU_RUNS // _GATED_TILES)
+    step.launch(
+        step.target.kernel("product_fused", "gated", job_rows(step), weights=run.slab.type.name),
+        [y.spans, _job_count(step, place)],
+        y.forms,
+        _reads(step, _decode_form(x, run), run, place),
+        *(run.offset, y.fan_out // x.fan_out, run.slab.tiles, run.slab.blocks, slices, following),
+        team=TILE * _GATED_TILES * slices,
+        moved=_moved(step, x, y.fan_out, run, place),
+    )
+    return y
 
 
 def embed(step: Step, rows: Region, table: Matrix, output: Rows, gain: float = 1.0) -> None:
@@ -70,52 +98,68 @@ def _on_matrix_engines(step: Step) -> bool:
     return step.prompt and step.target.trusts("product_xmx")
 
 
-def _multiply(step: Step, x: Rows, stack: Stack, memory: Region | None, jobs: Jobs | None) -> list[Rows]:
-    *firsts, width = accumulate((slab.tiles * TILE for slab in stack.slabs), initial=0)
-    output = step.new_rows("product", width, jobs.chosen if jobs else 1)
-    job_count = jobs.count if jobs else divide_up(step.rows, job_rows(step))
-
-    for _, run in groupby(enumerate(stack.slabs), key=lambda entry: entry[1].type):
-        indices, slabs = zip(*run, strict=True)
-        slab, offset, tiles = slabs[0], stack.offsets[indices[0]], sum(slab.tiles for slab in slabs)
-        numbers = [offset, output.fan_out // x.fan_out, tiles, slab.blocks, width]
+def _multiply(step: Step, x: Rows, runs: Sequence[Run], place: Region | Jobs) -> list[Rows]:
+    """`place` is a dense matrix's memory, or the jobs that lead to each expert's."""
+    slabs = [slab for run in runs for slab in run.slabs]
+    *firsts, width = accumulate((slab.tiles * TILE for slab in slabs), initial=0)
+    output = step.new_rows("product", width, _fan_out(place))
+    for run in runs:
+        weights = run.slab.type.name
+        numbers = [run.offset, output.fan_out // x.fan_out, run.tiles, run.slab.blocks, width]
         if _on_matrix_engines(step):
-            kernel = step.target.kernel("product_xmx", "product", weights=slab.type.name)
+            kernel = step.target.kernel("product_xmx", "product", weights=weights)
             values, team_tiles, team = x.halves, _XMX_ROWS // TILE, None
         else:
-            kernel = step.target.kernel(
-                "product", "product", min(job_rows(step), JOB_ROWS), weights=slab.type.name
-            )
-            team_tiles, slices = _share_out(step, slab)
-            values = x.floats if slab.type.block_weights == 1 else x.rounded
-            team = 1 if step.target.cpu else TILE * team_tiles * slices
+            kernel = step.target.kernel("product", "product", min(job_rows(step), JOB_ROWS), weights=weights)
+            team_tiles, slices = _share_out(step, run, place)
+            values, team = _decode_form(x, run), 1 if step.target.cpu else TILE * team_tiles * slices
             numbers += [team_tiles, slices]
         step.launch(
             kernel,
-            [divide_up(tiles, team_tiles), job_count],
-            [output.floats.skip(4 * firsts[indices[0]])],
-            [
-                memory.skip(offset) if memory else None,
-                values,
-                step.live,
-                jobs.records if jobs else None,
-                jobs.slots if jobs else None,
-            ],
+            [divide_up(run.tiles, team_tiles), _job_count(step, place)],
+            [output.floats.skip(4 * TILE * (run.first_tile - runs[0].first_tile))],
+            _reads(step, values, run, place),
             *numbers,
             team=team,
+            moved=_moved(step, x, output.fan_out, run, place),
         )
-    return [output.columns(first, slab.rows) for first, slab in zip(firsts, stack.slabs, strict=True)]
+    return [output.columns(first, slab.rows) for first, slab in zip(firsts, slabs, strict=True)]
 
 
-def _share_out(step: Step, slab: Slab) -> tuple[int, int]:
-    """Tiles per team, and the slices that a tile's blocks are dealt into.
+def _fan_out(place: Region | Jobs) -> int:
+    return place.chosen if isinstance(place, Jobs) else 1
 
-    Slices fix the order of a sum, so in decode they must not depend on the window's rows.
-    """
+
+def _job_count(step: Step, place: Region | Jobs) -> int:
+    return place.count if isinstance(place, Jobs) else divide_up(step.rows, job_rows(step))
+
+
+def _decode_form(x: Rows, run: Run) -> Region | None:
+    return x.floats if run.slab.type.block_weights == 1 else x.rounded
+
+
+def _reads(step: Step, values: Region | None, run: Run, place: Region | Jobs) -> list[Region | None]:
+    """PRODUCT_READS in spirv/include/jobs.h."""
+    if isinstance(place, Jobs):
+        return [None, values, step.live, place.records, place.slots]
+    return [place.skip(run.offset), values, step.live, None, None]
+
+
+def _moved(step: Step, x: Rows, fan_out: int, run: Run, place: Region | Jobs) -> int:
+    """Each matrix once, if no two pairs need share an expert, and the inputs and results."""
+    matrices = min(step.rows * fan_out, place.slots.nbytes // 8) if isinstance(place, Jobs) else 1
+    return matrices * run.nbytes + step.rows * (2 * x.fan_out * x.width + 4 * fan_out * run.tiles * TILE)
+
+
+def _share_out(step: Step, run: Run, place: Region | Jobs) -> tuple[int, int]:
+    """Tiles per team, and the slices that a tile's blocks are dealt into."""
     if step.target.cpu:
-        return max(1, _CPU_RUN_BYTES // (TILE * slab.row_bytes)), 1
-    if step.prompt:
-        slices = 2 if slab.blocks > 1 else 1
-    else:
-        slices = divide_up(slab.blocks, divide_up(slab.blocks, _GPU_RUNS))
+        return max(1, _CPU_RUN_BYTES // (TILE * run.slab.row_bytes)), 1
+    slices = min(2, run.slab.blocks) if step.prompt else _slices(step, run, place, _GPU_RUNS)
     return max(1, _GPU_RUNS // 2 // slices), slices
+
+
+def _slices(step: Step, run: Run, place: Region | Jobs, most: int) -> int:
+    """Enough to fill the card. They fix the order of a sum, so they must not depend on the window's rows."""
+    wanted = divide_up(_UNIT_RUNS * step.target.units, run.tiles * _fan_out(place))
+    return divide_up(run.slab.blocks, divide_up(run.slab.blocks, min(most, wanted)))

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from strata.ops.products import Jobs, job_rows, project_routed
+from strata.ops.products import Jobs, job_rows, project_gated, project_routed
 from strata.ops.program import Region
-from strata.ops.rowwise import swiglu
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Experts
 
@@ -47,6 +46,6 @@ def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
 def run_experts(step: Step, x: Rows, experts: Experts, route: Route) -> Rows:
     """down · (silu(gate · x) * (up · x)) for each row and each of its experts."""
     with step.needing(experts, route.ids, route.jobs.chosen):
-        gate, up = project_routed(step, x, experts.gate_up, route.jobs)
-        (y,) = project_routed(step, swiglu(step, gate, up), experts.down, route.jobs)
+        hidden = project_gated(step, x, experts.gate_up, route.jobs, experts.down.end - experts.gate_up.end)
+        (y,) = project_routed(step, hidden, experts.down, route.jobs)
     return y

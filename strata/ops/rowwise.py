@@ -24,13 +24,20 @@ class Branch:
     shared_gate: Rows | None = None
     inject: Rows | None = None
 
-    def pointers(self) -> list[Region | None]:
-        optional = (rows.floats if rows else None for rows in (self.shared, self.shared_gate, self.inject))
-        return [self.terms.floats, self.shares, *optional]
 
-    def numbers(self) -> list[int | float]:
-        strides = (rows.stride if rows else 0 for rows in (self.terms, self.shared_gate, self.inject))
-        return [self.terms.fan_out, *strides, self.gain]
+def branch_pointers(branch: Branch | None) -> list[Region | None]:
+    """BRANCH_POINTERS in spirv/include/branch.h."""
+    if branch is None:
+        return [None] * 5
+    optional = (rows.floats if rows else None for rows in (branch.shared, branch.shared_gate, branch.inject))
+    return [branch.terms.floats, branch.shares, *optional]
+
+
+def branch_numbers(branch: Branch | None) -> list[int | float]:
+    if branch is None:
+        return [0] * 5
+    strides = (rows.stride if rows else 0 for rows in (branch.terms, branch.shared_gate, branch.inject))
+    return [branch.terms.fan_out, *strides, branch.gain]
 
 
 def teams_per_row(step: Step, spans: int) -> int:
@@ -46,8 +53,8 @@ def norm(
         step.target.kernel("rowwise", "norm"),
         [step.rows, 1, streams],
         [*y.forms, x.floats],
-        [weights.storage.at(), *(branch.pointers() if branch else [None] * 5), step.live],
-        *(x.spans // streams, epsilon, *(branch.numbers() if branch else [0] * 5)),
+        [weights.storage.at(), *branch_pointers(branch), step.live],
+        *(x.spans // streams, epsilon, *branch_numbers(branch)),
     )
     return y
 
@@ -58,8 +65,8 @@ def add(step: Step, target: Rows, branch: Branch) -> None:
         step.target.kernel("rowwise", "add"),
         [step.rows, teams_per_row(step, spans), target.spans // spans],
         [target.floats],
-        [*branch.pointers(), step.live],
-        *(spans, target.stride, *branch.numbers()),
+        [*branch_pointers(branch), step.live],
+        *(spans, target.stride, *branch_numbers(branch)),
     )
 
 

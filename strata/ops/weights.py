@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 
 from strata.ops.program import Kind, Storage
@@ -61,12 +61,39 @@ class Slab:
         return replace(self, offset=self.offset + expert * self.expert_stride)
 
 
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring slabs of one type, which share a launch."""
+
+    slabs: tuple[Slab, ...]
+    offset: int  # bytes
+    first_tile: int  # in its stack
+
+    @property
+    def slab(self) -> Slab:
+        return self.slabs[0]
+
+    @property
+    def tiles(self) -> int:
+        return sum(slab.tiles for slab in self.slabs)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(slab.packed_bytes for slab in self.slabs)
+
+
 class Stack:
-    """Slabs that take the same input, end to end, so that neighbours of one type share a launch."""
+    """Slabs that take the same input, end to end."""
 
     def __init__(self, slabs: Sequence[Slab], start: int = 0) -> None:
         self.slabs = tuple(slabs)
         *self.offsets, self.end = accumulate((slab.packed_bytes for slab in slabs), initial=start)
+        self.runs: list[Run] = []
+        self.tiles = 0
+        for _, neighbours in groupby(slabs, key=lambda slab: slab.type):
+            self.runs.append(Run(tuple(neighbours), start, self.tiles))
+            start += self.runs[-1].nbytes
+            self.tiles += self.runs[-1].tiles
 
 
 class Matrix(Stack):

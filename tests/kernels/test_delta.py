@@ -5,7 +5,7 @@ import pytest
 
 from strata.ops.attention import Places
 from strata.ops.convolution import Convolution
-from strata.ops.delta import DeltaHeads, DeltaRule, gated_norm
+from strata.ops.delta import Decay, DeltaHeads, DeltaRule, GatedNorm
 from strata.ops.ngrams import admit
 from strata.ops.records import ROW
 from tests.support.rig import error, given, given_rows, given_vector
@@ -77,17 +77,15 @@ class Net:
 
     async def run(self, rig, windows):
         heads, convolution = self.heads, Convolution(given_vector(self.taps), 4, 1, 2, ENTRIES)
-        rule = DeltaRule(heads, given_vector(self.rates), given_vector(self.biases), 2, ENTRIES)
+        decay = Decay(given_vector(self.rates), given_vector(self.biases))
+        rule = DeltaRule(heads, convolution, decay, GatedNorm(given_vector(self.weights), 1e-6, self.silu), 2)
         poisoned(convolution.ring)
         poisoned(rule.state)
 
         def operation(step, places, x):
-            qkv, gate, beta, alpha = (
-                x.columns(sum(self.widths[:i]), width) for i, width in enumerate(self.widths)
+            return rule(
+                step, places, *(x.columns(sum(self.widths[:i]), n) for i, n in enumerate(self.widths))
             )
-            qkv = convolution.heads(step, places, qkv, heads.size, 2 * heads.key_count, rule.padding(step))
-            read = rule(step, places, qkv, beta, alpha)
-            return gated_norm(step, read, gate, heads, given_vector(self.weights), 1e-6, silu=self.silu)
 
         return await run_windows(rig, windows, self.inputs, operation)
 

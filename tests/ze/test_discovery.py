@@ -57,7 +57,11 @@ def test_discrete_cards_come_first_and_otherwise_the_order_is_kept(spy):
         return status
 
     spy.instead = {"zeDeviceGet": devices, "zeDeviceGetProperties": properties}
-    for name in ("zeDeviceGetComputeProperties", "zeDeviceGetMemoryProperties", "zeDeviceGetModuleProperties"):
+    for name in (
+        "zeDeviceGetComputeProperties",
+        "zeDeviceGetMemoryProperties",
+        "zeDeviceGetModuleProperties",
+    ):
         spy.instead[name] = lambda real, _, *rest: real(real_device, *rest)
     names = [adapter.info.name for adapter in find_adapters(spy.resolve)]
     assert names == ["first card", "second card", "integrated"]

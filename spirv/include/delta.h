@@ -1,0 +1,29 @@
+// The gated delta rule. For each value head, with S starting from zero at position 0:
+//
+//     S = exp(gamma) S;   S += k (beta (v - S^T k))^T;   output = S^T q / sqrt(SIZE)
+//
+// The columns of S never meet, so a state is [sequence][head][strip of 16 columns][key index][16]. A row of
+// `qkv` is the query heads, the key heads, then the value heads; value head h uses key head h % key_heads.
+#pragma once
+#include "activations.h"
+#include "window.h"
+
+#define SIZE CONSTANT(0, 128)  // of every head
+#define MAX_SIZE 256
+#define STRIP 16
+
+// `gates` has each row's logits of beta, and those of gamma from `gamma_start` on.
+#define GATE_POINTERS global const float *gates, global const float *rates, global const float *biases
+#define GATE_NUMBERS uint gate_stride, uint gamma_start
+#define BETA(row, head) sigmoid(gates[(row) * gate_stride + (head)])
+#define GAMMA(row, head) (rates[head] * softplus(gates[(row) * gate_stride + gamma_start + (head)] + biases[head]))
+
+INLINE float softplus(float x) {
+    float e = exp(x);
+    // The slowest decays come from small values, whose digits 1 + e would lose.
+    return x > 20 ? x : e < 0.01f ? e * (1 - e * (0.5f - e / 3)) : log(1 + e);
+}
+
+INLINE global float *strip_of(global float *state, Row row, uint entries, uint strip) {
+    return state + ((ulong)(row.table / entries * GRID_SIZE(0) + GRID(0)) * SIZE + strip * STRIP) * SIZE;
+}

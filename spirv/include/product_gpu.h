@@ -1,0 +1,37 @@
+// A team's share of a product on a GPU. A lane owns a row of the matrix, and `slices` runs of 16 lanes
+// share a tile's blocks.
+#pragma once
+#include "multiply_gpu.h"
+
+// Each member's sums, for every row of the job.
+typedef float Partials[JOB_ROWS][GPU_TEAM];
+
+// Small blocks are unrolled to keep as many loads in flight as one large block does.
+#define DEPTH (BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
+
+// The runs that share a tile ask for all of it.
+INLINE void fetch_tile(global const uchar *tile, uint blocks, uint slices) {
+    fetch_shared(tile, blocks * (TILE * BLOCK_BYTES), RUN % slices * TILE + RUN_LANE, slices * TILE);
+}
+
+// `starts` are where the job's rows begin in `input`.
+INLINE void multiply_slice(local Partials partials, global const uchar *tile, uint blocks, uint slices,
+                           global const uint *input, uint *starts, uint count) {
+#define MULTIPLY(b)                                                                                \
+    multiply_block(sums, block_of(tile, blocks, b, RUN_LANE), input + (b) * BLOCK_INPUT, starts, count)
+    Real sums[JOB_ROWS] = {0};
+    uint b = RUN % slices;
+    if ((DEPTH > 1) & (ROWS == 1)) {
+        ROLLED for (; b + (DEPTH - 1) * slices < blocks; b += DEPTH * slices)
+            UNROLL for (uint i = 0; i < DEPTH; i++) MULTIPLY(b + i * slices);
+    }
+    ROLLED for (; b < blocks; b += slices) MULTIPLY(b);
+    EACH_ROW(r, count) partials[r][MEMBER] = sums[r];
+}
+
+// The result at `place` among the team's tiles, for row `r` of the job.
+INLINE float total_of(local Partials partials, uint slices, uint r, uint place) {
+    float sum = 0;
+    for (uint s = 0; s < slices; s++) sum += partials[r][(place / TILE * slices + s) * TILE + place % TILE];
+    return sum;
+}

@@ -1,0 +1,31 @@
+// silu(gate * input) * (up * input), stored as the next product's input. The matrix is `tiles` tiles of gate
+// and as many of up, and a team takes two of each, which make one span. Grid: (spans, jobs).
+#define WHOLE_TILE
+#define ROWS CONSTANT(0, 1)  // 1 or JOB_ROWS
+#include "jobs.h"
+#include "product_gpu.h"
+
+// `following` counts the bytes after the matrix that the next launch will read.
+KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint following) {
+    local Partials partials;
+    uint place = RUN / slices, tile = place / 2 * tiles + 2 * GRID(0) + place % 2;
+    if (!jobs) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
+    await_inputs();
+    TAKE_JOB(ROWS);
+    uint starts[JOB_ROWS], team = 4 * slices * TILE;
+    EACH(r, JOB_ROWS, ROWS) starts[r] = INPUT_START(r);
+    if (jobs) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
+    fetch_shared(tile_of(matrix, 2 * tiles, blocks), following, GRID(0) * team + MEMBER, GRID_SIZE(0) * team);
+
+    multiply_slice(partials, tile_of(matrix, tile, blocks), blocks, slices, input, starts, count);
+    team_sync();
+    if (MEMBER >= JOB_ROWS * SPAN_LANES) return;
+    uint r = SMALLER(MEMBER / SPAN_LANES, count - 1);
+    Vec gate, up;
+    UNROLL for (uint i = 0; i < VEC; i++) {
+        gate[i] = total_of(partials, slices, r, MEMBER % SPAN_LANES * VEC + i);
+        up[i] = total_of(partials, slices, r, MEMBER % SPAN_LANES * VEC + i + SPAN);
+    }
+    uint span = OUTPUT_ROW(r) * GRID_SIZE(0) + GRID(0);
+    store_span(floats, rounded, halves, span, MEMBER / SPAN_LANES < count, (Share){{silu(gate) * up}});
+}

@@ -1,0 +1,59 @@
+"""The mixers of a gated residual, which has several streams."""
+
+from dataclasses import dataclass
+
+from strata.ops.products import project
+from strata.ops.records import JOB_ROWS, SPAN, TILE, divide_up
+from strata.ops.rowwise import Branch, branch_numbers, branch_pointers, mix_streams, norm, silu
+from strata.ops.step import Rows, Step
+from strata.ops.weights import Matrix, Vector
+
+# As in spirv/mixer_fused.cl.
+_PIECE_SPANS = 16
+_PIECE_RUNS = 8
+_TEAM_TILES = 4
+_MAX_STREAMS = 8
+_MAX_RANK = 512
+
+
+@dataclass(frozen=True)
+class Mixer:
+    streams: int
+    weights: Vector  # of the norm
+    epsilon: float
+    down: Matrix  # and inject, if there is one
+    up: Matrix
+
+    def __call__(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
+        """Adds `pending` to the residual. Returns a block's input, and `inject` for the block's branch."""
+        fits = self.streams <= _MAX_STREAMS and self.down.slabs[0].rows <= _MAX_RANK
+        if fits and not step.prompt and step.target.trusts("mixer_fused"):
+            return self._fused(step, residual, pending)
+        normed = norm(step, residual, self.weights, self.epsilon, pending, self.streams)
+        low, *inject = project(step, normed, self.down)
+        (gates,) = project(step, silu(step, low, 1 / self.streams), self.up)
+        return mix_streams(step, normed, gates, self.streams), inject[0] if inject else None
+
+    def _fused(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
+        spans, rank, stride = residual.spans // self.streams, self.down.slabs[0].rows, self.down.tiles * TILE
+        pieces, rows = divide_up(spans, _PIECE_SPANS), 1 if step.rows == 1 else JOB_ROWS
+        sums = step.scratch("mixer sums", 4 * step.rows * self.streams * pieces * stride)
+        squares = step.scratch("mixer squares", 4 * step.rows * self.streams * pieces * _PIECE_RUNS)
+        common = [self.weights.storage.at(), *branch_pointers(pending), step.live]
+        for run in self.down.runs:
+            step.launch(
+                step.target.kernel("mixer_fused", "lower", rows, weights=run.slab.type.name),
+                [divide_up(run.tiles, _TEAM_TILES), pieces, self.streams],
+                [sums.skip(4 * TILE * run.first_tile), None if run.first_tile else squares],
+                [self.down.storage.at(run.offset, run.nbytes), residual.floats, *common],
+                *(spans, run.tiles, stride, *branch_numbers(pending)),
+            )
+        x, low = step.new_input("mixed", spans * SPAN), step.new_rows("mixer low", stride)
+        step.launch(
+            step.target.kernel("mixer_fused", "raise", rows, weights=self.up.slabs[0].type.name),
+            [spans],
+            [*x.forms, residual.floats, low.floats],
+            [self.up.storage.at(), sums, squares, *common],
+            *(self.streams, rank, stride, self.epsilon, *branch_numbers(pending)),
+        )
+        return x, low.columns(rank, self.streams) if stride > rank else None
