@@ -25,7 +25,8 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
     _Pragma("unroll 4") for (uint e = MEMBER; e < experts; e += TEAM) values[e] = logits[(ulong)GRID(0) * stride + e];
 
     // The experts are dealt into lots. Only those as good as the `chosen`th best lot's best can be chosen.
-    for (uint lot = MEMBER / LOT_LANES; lot < LOTS; lot += TEAM / LOT_LANES) {
+    for (uint turn = 0; turn < LOTS * LOT_LANES / TEAM; turn++) {
+        uint lot = turn + MEMBER / LOT_LANES;
         ulong best = 0;
         for (uint e = lot * LOT_LANES + MEMBER % LOT_LANES; e < experts; e += LOTS * LOT_LANES)
             best = LARGER(best, rank_of(values[e], e));
@@ -35,8 +36,10 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
     if (MEMBER == 0) count = 0;
     team_sync();
     ulong bar = 0;
-    for (uint lot = MEMBER % LOT_LANES; lot < LOTS; lot += LOT_LANES)
-        bar = count_above(tops[lot], tops, LOTS) == chosen - 1 ? tops[lot] : bar;
+    for (uint turn = 0; turn < LOTS / LOT_LANES; turn++) {
+        ulong top = tops[turn + MEMBER % LOT_LANES];
+        bar = count_above(top, tops, LOTS) == chosen - 1 ? top : bar;
+    }
     bar = lanes_max(bar, LOT_LANES);
     for (uint e = MEMBER; e < experts; e += TEAM)
         if (rank_of(values[e], e) >= bar) candidates[local_add(&count, 1)] = rank_of(values[e], e);
