@@ -126,11 +126,12 @@ class Worker:
 
     async def send(self, window: Window) -> None:
         """Set a window going. `result` comes next."""
-        # If the worker is gone, `result` finds out why.
-        with anyio.move_on_after(self.load.window_timeout) as deadline, suppress(ConnectionError):
-            await self._channel.send(window)
-        if deadline.cancelled_caught:
-            raise self._stalled(window)
+        try:
+            await self._channel.send(window, self.load.window_timeout)
+        except ConnectionError:
+            pass  # `result` finds out why
+        except TimeoutError:
+            raise self._stalled(window) from None
 
     async def result(self, window: Window) -> Picked:
         """Wait for the answer to the window just sent."""
@@ -157,6 +158,7 @@ class Worker:
         """Kill and reap the process, even when cancelled. May be called again."""
         if self._socket.fileno() < 0:
             return
+        self._channel.detach()
         self._socket.close()
         pid = self._transport.get_pid()
         if self._transport.get_returncode() is None:
@@ -170,11 +172,11 @@ class Worker:
         finally:
             self._transport.close()
 
-    async def _receive(self) -> FromWorker:
+    async def _receive(self, deadline: float | None = None) -> FromWorker:
         """The next message that is neither for the log nor an error."""
         while True:
             try:
-                message = await self._channel.receive()
+                message = await self._channel.receive(deadline=deadline)
             except ProtocolError as error:
                 raise DeviceError(f"the worker broke the protocol: {error}") from error
             if isinstance(message, Failed):
@@ -187,8 +189,8 @@ class Worker:
         try:
             # The grace is counted afresh, so the worker is not blamed for time that we spent suspended.
             for limit in (seconds, _GRACE_SECONDS):
-                with anyio.move_on_after(limit):
-                    return await self._receive()
+                with suppress(TimeoutError):
+                    return await self._receive(asyncio.get_running_loop().time() + limit)
         except _HUNG_UP:
             await self._report_death()
         return None

@@ -43,6 +43,17 @@ class NgramTable:
             by_head % np.array(self.sizes, np.uint64) + np.array(self.offsets, np.uint64), np.int64
         )
 
+    def rows_of_last(self, tokens: Sequence[int]) -> list[int]:
+        """`rows_for` the last of the tokens alone, in a tenth of the time."""
+        mixed, hashes, seen = tokens[-1] * self.multipliers[0], [], None
+        for back, multiplier in enumerate(self.multipliers[1:], 2):
+            seen = tokens[-back] if seen != self.boundary and back <= len(tokens) else self.boundary
+            mixed ^= seen * multiplier
+            hashes += [mixed % 2**64] * (len(self.sizes) // (len(self.multipliers) - 1))
+        return [
+            value % size + first for value, size, first in zip(hashes, self.sizes, self.offsets, strict=True)
+        ]
+
 
 def look_up(step: Step, table: NgramTable) -> Rows:
     """Each token's rows, joined. The host brings them as they are stored, and the device decodes them."""

@@ -8,19 +8,26 @@ import io
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 import numpy as np
 import numpy.typing as npt
 
 from strata._errors import ModelError
-from strata.weights.scattered import DEPTH, Scatterer
+from strata.weights.scattered import Offsets, Scatterer
 
 ALIGNMENT = 4096
+
+_LANES = 4  # threads of a gather; submitting a read takes one several microseconds
+_PIECE_ROWS = 2048  # between signs of progress
+_LOOK_SECONDS = 1e-3  # the longest that a burst holds up the event loop
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +41,16 @@ def span(offset: int, nbytes: int) -> int:
     return end + -end % ALIGNMENT
 
 
+class Burst(NamedTuple):
+    """A few rows on their way."""
+
+    path: Path
+    offsets: Offsets
+    nbytes: int
+    scatterer: Scatterer
+    started: bool  # whether the kernel took all the reads
+
+
 class DirectReader:
     """Runs up to `threads` reads at once. Each may take `deadline` seconds once it has a thread."""
 
@@ -45,7 +62,7 @@ class DirectReader:
         self._warning = threading.Lock()  # taken, for good, by the thread that warns
         self._stalled: str | None = None
         self._gathering = anyio.Lock()
-        self._scatterer: Scatterer | None = None
+        self._scatterers: dict[tuple[Path, int, int], Scatterer] = {}  # by file, row size and lane
 
     def __enter__(self) -> Self:
         return self
@@ -53,8 +70,8 @@ class DirectReader:
     def __exit__(self, *_: object) -> None:
         while self._files:
             self._files.popitem()[1].close()
-        if self._scatterer and not self._stalled:  # closing waits for the reads in flight
-            self._scatterer.close()
+        while self._scatterers and not self._stalled:  # closing waits for the reads in flight
+            self._scatterers.popitem()[1].close()
 
     async def read(self, path: Path, offset: int, nbytes: int, into: memoryview) -> int:
         """Read the aligned range around the wanted bytes, and return where in `into` they start.
@@ -72,20 +89,68 @@ class DirectReader:
         await self._run(path, start + needed, lambda file: _read_at_least(file, start, needed, into[:size]))
         return skip
 
-    async def gather(self, path: Path, offsets: npt.NDArray[np.int64], nbytes: int) -> npt.NDArray[np.uint8]:
-        """[offsets][nbytes], with many reads in flight."""
+    async def gather(
+        self, path: Path, offsets: Offsets, nbytes: int, progress: Callable[[], None] = lambda: None
+    ) -> npt.NDArray[np.uint8]:
+        """[offsets][nbytes], for rising offsets, with many reads in flight."""
         rows = np.empty((len(offsets), nbytes), np.uint8)
+        pieces = (slice(first, first + _PIECE_ROWS) for first in range(0, len(offsets), _PIECE_ROWS))
 
-        def read(file: io.FileIO) -> None:
-            self._scatterer = self._scatterer or Scatterer()
-            for first in range(0, len(offsets), DEPTH):
-                rows[first : first + DEPTH] = self._scatterer.read(
-                    file.fileno(), offsets[first : first + DEPTH], nbytes
-                )
+        def read(lane: int, piece: slice, file: io.FileIO) -> None:
+            self._scatterer(path, file, nbytes, lane).read(offsets[piece], rows[piece])
 
-        async with self._gathering:
-            await self._run(path, int(offsets.max()) + nbytes, read)
+        async def serve(lane: int) -> None:
+            for piece in pieces:
+                await self._run(path, int(offsets[piece][-1]) + nbytes, partial(read, lane, piece))
+                progress()
+
+        try:
+            async with self._gathering, anyio.create_task_group() as tasks:
+                for lane in range(_LANES):
+                    tasks.start_soon(serve, lane)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
         return rows
+
+    def start_burst(self, path: Path, offsets: Offsets, nbytes: int) -> Burst:
+        """Starts up to DEPTH reads from this thread, since waking another takes as long as they do.
+
+        One burst must be finished before the next is started.
+        """
+        try:
+            if self._stalled:
+                raise ModelError(self._stalled)
+            scatterer = self._scatterer(path, self._open(path), nbytes, _LANES)
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        try:
+            scatterer.start(offsets)
+        except OSError:
+            return Burst(path, offsets, nbytes, scatterer, started=False)
+        return Burst(path, offsets, nbytes, scatterer, started=True)
+
+    async def finish_burst(self, burst: Burst, spin: bool) -> npt.NDArray[np.uint8]:
+        """Its rows. With `spin` the thread stays awake for the first millisecond."""
+        began = time.monotonic()
+        while not burst.scatterer.wait(0 if spin else _LOOK_SECONDS):
+            waited = time.monotonic() - began
+            if waited > self._deadline:
+                self._stall(burst.path)
+                raise ModelError(self._stalled)
+            if not spin or waited > _LOOK_SECONDS:
+                spin = False
+                await anyio.lowlevel.checkpoint()
+        if burst.started:
+            with contextlib.suppress(OSError, EOFError):
+                return burst.scatterer.rows()
+        # The slow way gets round a refusal of O_DIRECT, and explains any other failure.
+        rising, places = np.unique(burst.offsets, return_inverse=True)
+        return (await self.gather(burst.path, rising, burst.nbytes))[places]
+
+    def _scatterer(self, path: Path, file: io.FileIO, nbytes: int, lane: int) -> Scatterer:
+        if (key := (path, nbytes, lane)) not in self._scatterers:
+            self._scatterers[key] = Scatterer(file.fileno(), nbytes)
+        return self._scatterers[key]
 
     async def _run(self, path: Path, end: int, read: Callable[[io.FileIO], None]) -> None:
         """Calls `read`, which needs the file's bytes up to `end`, on a thread."""

@@ -25,6 +25,8 @@ from strata.worker.runner import Runner
 
 _log = logging.getLogger("strata.worker")
 
+_SPIN_SECONDS = 1e-3  # after an answer; the next window usually comes sooner than a sleeper would wake
+
 
 class _Forwarder(logging.Handler):
     def __init__(self, channel: WorkerChannel) -> None:
@@ -59,11 +61,13 @@ async def _serve(channel: WorkerChannel) -> NoReturn:
     with DirectReader(deadline=load.window_timeout) as reader:
         runner = await Runner.load(model, load, device, reader, channel.send)
         channel.send(runner.ready)
+        spin = 0.0
         while True:
-            window = await channel.receive()
+            window = await channel.receive(spin=spin)
             assert isinstance(window, Window)
-            channel.send(await runner.run(window, _Pulse(channel, load.window_timeout)))
-            runner.tidy()
+            channel.send(picked := await runner.run(window, _Pulse(channel, load.window_timeout)))
+            await runner.tidy(window, picked)
+            spin = _SPIN_SECONDS if runner.on_card else 0.0
 
 
 def _failure(error: BaseException) -> Failed:

@@ -1,8 +1,11 @@
 """Messages over a stream socket: four bytes of length, then that much msgpack."""
 
+import asyncio
+import os
 import socket
 import struct
 import threading
+import time
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -32,6 +35,11 @@ def _check_size(size: int) -> None:
         raise ProtocolError(f"a message of {size} bytes is over the limit of {MAX_MESSAGE_BYTES}")
 
 
+def _settle(waiter: asyncio.Future[bool], readable: bool) -> None:
+    if not waiter.done():
+        waiter.set_result(readable)
+
+
 class _Channel(Generic[_Incoming]):
     """One end of a blocking socket, which stays the caller's to close."""
 
@@ -39,20 +47,59 @@ class _Channel(Generic[_Incoming]):
         self._socket = connection
         self._decoder: msgspec.msgpack.Decoder[_Incoming] = msgspec.msgpack.Decoder(incoming)
         self._buffer = bytearray()
+        self._descriptor = connection.fileno()
+        self._watching: asyncio.AbstractEventLoop | None = None
+        self._waiter: asyncio.Future[bool] | None = None
 
-    async def receive(self) -> _Incoming:
-        """The next message. Raises EOFError once the other side is gone. Cancelling loses nothing."""
+    async def receive(self, *, deadline: float | None = None, spin: float = 0.0) -> _Incoming:
+        """The next message. Raises EOFError once the other side is gone. Cancelling loses nothing.
+
+        Raises TimeoutError at `deadline`, by the loop's clock. It stays awake for the first `spin` seconds.
+        """
+        awake_until = time.monotonic() + spin
         while (message := self._take()) is None:
-            # Waiting before reading gives other tasks a turn, however fast the other side answers.
-            await anyio.wait_readable(self._socket)
+            if not spin or time.monotonic() >= awake_until:
+                # Waiting before reading gives other tasks a turn, however fast the other side answers.
+                await self._readable(deadline)
             try:
-                data = self._socket.recv(_READ_BYTES)
+                data = self._socket.recv(_READ_BYTES, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                os.sched_yield()  # the other side may have been woken on this core
+                continue
             except ConnectionResetError:  # it ended with a message of ours unread
                 data = b""
             if not data:
                 raise EOFError("the other side closed the channel")
             self._buffer += data
         return message
+
+    def detach(self) -> None:
+        """Call before closing the socket, if the loop is to go on."""
+        if self._watching:
+            self._watching.remove_reader(self._descriptor)
+            self._watching = None
+
+    async def _readable(self, deadline: float | None) -> None:
+        """The loop goes on watching afterwards, which spares each message two system calls."""
+        loop = asyncio.get_running_loop()
+        if not self._watching:
+            loop.add_reader(self._descriptor, self._on_readable)
+            self._watching = loop
+        self._waiter = waiter = loop.create_future()
+        timer = None if deadline is None else loop.call_at(deadline, _settle, waiter, False)
+        try:
+            if not await waiter:
+                raise TimeoutError
+        finally:
+            self._waiter = None
+            if timer:
+                timer.cancel()
+
+    def _on_readable(self) -> None:
+        if self._waiter:
+            _settle(self._waiter, True)
+        else:
+            self.detach()
 
     def _take(self) -> _Incoming | None:
         if len(self._buffer) < _LENGTH.size:
@@ -90,14 +137,15 @@ class EngineChannel(_Channel[FromWorker]):
     def __init__(self, connection: socket.socket) -> None:
         super().__init__(connection, FromWorker)
 
-    async def send(self, message: ToWorker) -> None:
+    async def send(self, message: ToWorker, timeout: float | None = None) -> None:
         """Write a whole message, suspending only if the socket is full.
 
-        Raises ConnectionError if the worker is gone.
+        Raises ConnectionError if the worker is gone, and TimeoutError if it is deaf for `timeout` seconds.
         """
         unsent = memoryview(_frame(message))
         while unsent:
             try:
                 unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
             except BlockingIOError:
-                await anyio.wait_writable(self._socket)
+                with anyio.fail_after(timeout):
+                    await anyio.wait_writable(self._socket)

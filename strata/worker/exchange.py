@@ -27,20 +27,26 @@ class Exchange:
         self._settings = self._picks[[name for name in PICK.names or () if name != "biases"]]
         self._masks = np.frombuffer(view(programs.masks.at()), np.uint8).reshape(JOB_ROWS, -1)
         self._choices = np.frombuffer(view(programs.choices.at()), CHOICE)
+        self._chosen = self._choices["chosen"]
 
     def write_rows(self, spans: Sequence[Span]) -> int:
         """Returns their number."""
-        rows: list[tuple[int, int, int, int]] = []
+        count = 0
         for span in spans:
-            start = span.sequence * self._entries
-            table = self._tables[start : start + self._entries]
+            start, length = span.sequence * self._entries, len(span.tokens)
             if span.pages:
-                table[span.first_page : span.first_page + len(span.pages)] = span.pages
-            for position, token in enumerate(span.tokens, span.start):
-                rows.append((token, position, start, table.item(position // PAGE) * PAGE + position % PAGE))
-        self._rows[: len(rows)] = rows
-        self._live[0] = len(rows)
-        return len(rows)
+                first = start + span.first_page
+                self._tables[first : first + len(span.pages)] = span.pages
+            if length == 1:  # for which numpy's arithmetic is ten times slower than Python's
+                cell = self._tables.item(start + span.start // PAGE) * PAGE + span.start % PAGE
+                self._rows[count] = span.tokens[0], span.start, start, cell
+            else:
+                rows, positions = self._rows[count : count + length], span.start + np.arange(length)
+                rows["token"], rows["position"], rows["table"] = span.tokens, positions, start
+                rows["cell"] = self._tables[start + positions // PAGE] * PAGE + positions % PAGE
+            count += length
+        self._live[0] = count
+        return count
 
     def write_picks(self, picks: Sequence[Pick]) -> None:
         self._live_picks[0] = len(picks)
@@ -62,10 +68,13 @@ class Exchange:
     def read_choices(self, picks: Sequence[Pick]) -> list[Choice]:
         choices = []
         for index, pick in enumerate(picks):
-            (token, logprob), top = self._choices[index].item()
+            token, logprob = self._chosen.item(index)
             if math.isnan(logprob):
                 position = self._rows["position"][pick.row]
                 remedy = "if this repeats, the model file is damaged: download it again"
                 raise DeviceError(f"the logits at position {position} are not finite; {remedy}")
-            choices.append(Choice(token, logprob, top[: pick.sampler.top_logprobs].tolist()))
+            wanted = pick.sampler.top_logprobs
+            choices.append(
+                Choice(token, logprob, self._choices["top"][index, :wanted].tolist() if wanted else [])
+            )
         return choices

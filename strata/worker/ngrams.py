@@ -1,18 +1,32 @@
 """Brings the n-gram table's rows from disk, while the device works."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import anyio
 import numpy as np
+import numpy.typing as npt
 
 from strata.ops.ngrams import NgramTable
-from strata.weights.direct import DirectReader
+from strata.weights.direct import Burst, DirectReader
 from strata.weights.row_cache import Bytes, Numbers, RowCache
-from strata.worker.messages import Span
+from strata.weights.scattered import DEPTH
+from strata.worker.messages import LOOK_BACK, MAX_DECODE_ROWS, Span
 
 _CACHE_BYTES = 98 << 20  # 1,048,576 rows of Flash-Next's table
-_BATCH = 4096  # rows between signs of progress
+
+
+@dataclass(slots=True)
+class _Fetch:
+    """The rows of a few tokens: those from the cache, and the others on their way."""
+
+    texts: list[list[int]]  # each token, after those that precede it
+    rows: Bytes
+    absent: npt.NDArray[np.bool_]
+    missing: Numbers
+    burst: Burst | None
 
 
 class NgramFeed:
@@ -20,6 +34,43 @@ class NgramFeed:
         self._table = table
         self._reader = reader
         self._cache = RowCache(table.rows.row_bytes, cache_bytes)
+        self._fetch: _Fetch | None = None
+
+    def is_few(self, tokens: int) -> bool:
+        """Whether a window of so many tokens suits `begin` and `finish`. Any window suits `filling`."""
+        return tokens <= MAX_DECODE_ROWS and tokens * len(self._table.sizes) <= DEPTH
+
+    async def begin(self, texts: list[list[int]]) -> None:
+        """Starts reading the rows of each text's last token, unless those are on their way already."""
+        if self._fetch:
+            if self._fetch.texts == texts:
+                return
+            await self._land(spin=False)
+        slab = self._table.rows
+        numbers = np.array([number for text in texts for number in self._table.rows_of_last(text)])
+        absent = self._cache.absent(numbers)
+        missing, burst = numbers[absent], None
+        if len(missing):
+            burst = self._reader.start_burst(
+                slab.path, slab.offset + missing * slab.row_bytes, slab.row_bytes
+            )
+        self._fetch = _Fetch(texts, self._cache.get(numbers), absent, missing, burst)
+
+    async def finish(self, count: memoryview, target: memoryview, spin: bool) -> None:
+        """Writes the rows last begun, and their count."""
+        rows = await self._land(spin)
+        count.cast("I")[0] = len(rows)
+        target[: rows.nbytes] = rows.tobytes()
+
+    async def _land(self, spin: bool) -> Bytes:
+        fetch, self._fetch = self._fetch, None
+        assert fetch
+        if fetch.burst:
+            fetch.rows[fetch.absent] = read = await self._reader.finish_burst(fetch.burst, spin)
+            asyncio.get_running_loop().call_soon(
+                self._cache.put, fetch.missing, read
+            )  # once the device is busy
+        return fetch.rows
 
     @asynccontextmanager
     async def filling(
@@ -52,10 +103,16 @@ class NgramFeed:
     async def _read(self, numbers: Numbers, progress: Callable[[], None]) -> Bytes:
         slab = self._table.rows
         distinct, places = np.unique(numbers, return_inverse=True)
-        rows = np.empty((len(distinct), slab.row_bytes), np.uint8)
-        for first in range(0, len(distinct), _BATCH):
-            offsets = slab.offset + distinct[first : first + _BATCH] * slab.row_bytes
-            rows[first : first + _BATCH] = await self._reader.gather(slab.path, offsets, slab.row_bytes)
-            progress()
+        offsets = slab.offset + distinct * slab.row_bytes
+        rows = await self._reader.gather(slab.path, offsets, slab.row_bytes, progress)
         self._cache.put(distinct, rows)
         return rows[places]
+
+
+def texts_of(spans: Sequence[Span]) -> list[list[int]]:
+    """Each token of a window, after the LOOK_BACK tokens before it."""
+    return [
+        (span.earlier + span.tokens[:end])[-LOOK_BACK - 1 :]
+        for span in spans
+        for end in range(1, len(span.tokens) + 1)
+    ]

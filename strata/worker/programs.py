@@ -1,6 +1,6 @@
 """The few shapes that every window is padded to, as programs. No I/O."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from strata.models.architecture import Architecture
 from strata.ops.attention import Places
@@ -15,8 +15,7 @@ _SHORT_PROMPT = 64  # rows; spares a short prompt the empty teams of a long one'
 _DECODE_ROWS = (JOB_ROWS, 1)
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     """A body takes its rows through the layers. A head turns some of them into tokens."""
 
     kind: str  # "prompt", "decode" or "head"
@@ -71,6 +70,7 @@ class Programs:
         bodies += [Shape("decode", rows) for rows in _DECODE_ROWS]
         self.by_shape = {shape: self._body(shape) for shape in dict.fromkeys(bodies)}
         self.by_shape |= {Shape("head", rows): self._head(rows) for rows in _DECODE_ROWS}
+        self._smallest_first = sorted(self.by_shape)
         self.lookups = {
             shape: command
             for shape, program in self.by_shape.items()
@@ -79,8 +79,7 @@ class Programs:
         }
 
     def shape_for(self, kind: str, rows: int) -> Shape:
-        fitting = (shape for shape in self.by_shape if shape.kind == kind and shape.rows >= rows)
-        return min(fitting, key=lambda shape: shape.rows)
+        return next(shape for shape in self._smallest_first if shape.kind == kind and shape.rows >= rows)
 
     def most_chosen_bytes(self) -> int:
         """The size of the longest list of chosen experts."""

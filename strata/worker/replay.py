@@ -1,10 +1,9 @@
 """Programs as closed command lists, and the running of them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-import anyio
 import numpy as np
 
 from strata._errors import DeviceError
@@ -69,14 +68,15 @@ class Replayer:
         shapes: Sequence[Shape],
         rows: int,
         progress: Callable[[int], None],
-        filled: anyio.Event | None,
+        fill: Callable[[], Awaitable[None]] | None,
         timing: Timing,
     ) -> None:
         """Runs the programs in order, with `rows` rows in use. `progress` gets the layer reached.
 
-        `filled` is set once a look-up's rows are in place. Their reads have a deadline of their own.
+        `fill` returns once a look-up's rows are in place. Their reads have a deadline of their own.
         """
-        self.rewind()
+        if self._signalled:
+            self.rewind()
         stretches = []
         for shape in shapes:
             if (shape, timing) not in self._stretches:
@@ -87,10 +87,10 @@ class Replayer:
         for stretch in stretches:
             flight.append(stretch)
             if isinstance(stretch.stop, Lookup):
-                if filled and not filled.is_set():
-                    self._queue.submit([part.commands for part in flight[sent:]])
-                    sent = len(flight)
-                    await filled.wait()
+                assert fill
+                self._queue.submit([part.commands for part in flight[sent:]])
+                sent = len(flight)
+                await fill()
             elif stretch.stop:
                 await self._fly(flight, sent, rows, progress)
                 await self._run_waves(*stretch.stop, rows, progress)

@@ -1,12 +1,8 @@
 """A model on a device: loading it, and answering windows."""
 
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
-
-import anyio
 
 from strata._types import WindowTiming
 from strata.bridge.machine import available_bytes
@@ -22,8 +18,8 @@ from strata.ops.stopwatch import copy_rate
 from strata.weights.direct import DirectReader
 from strata.weights.small import read_floats
 from strata.worker.exchange import Exchange
-from strata.worker.messages import Choice, Load, Loading, Picked, Ready, Window
-from strata.worker.ngrams import NgramFeed
+from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Ready, Window
+from strata.worker.ngrams import NgramFeed, texts_of
 from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
 from strata.worker.replay import Replayer
@@ -36,19 +32,47 @@ _CARD_RESERVE = 1536 << 20
 _HOST_RESERVE = 1024 << 20
 
 
-@dataclass
 class Runner:
-    ready: Ready
-    plan: Plan
-    binding: Binding
-    _store: ExpertStore
-    _exchange: Exchange
-    _replayer: Replayer
-    _ngrams: NgramFeed | None
-    _timekeeper: Timekeeper
-    _measure_copy: Callable[[], Awaitable[float]]
-    _copy_rate: float | None = None
-    _shapes_run: set[Shape] = field(default_factory=set)
+    def __init__(
+        self,
+        model: Architecture,
+        load: Load,
+        device: Device,
+        reader: DirectReader,
+        kernels: Kernels,
+        plan: Plan,
+        binding: Binding,
+        store: ExpertStore,
+    ) -> None:
+        self.plan = plan
+        self.binding = binding
+        self.on_card = not kernels.target.cpu  # so the host may spin without taking a core from kernels
+        self.ready = Ready(
+            device=device.info.name,
+            prefill=plan.programs.prefill,
+            pages=plan.programs.pages,
+            experts=plan.experts,
+            expert_slots=plan.slots,
+            weight_bytes=plan.weight_bytes,
+            kv_bytes=plan.kv_bytes,
+            scratch_bytes=plan.scratch_bytes,
+            chunk_pairs=chunk_pairs(model, kernels.target),
+        )
+        self._store = store
+        self._streams = plan.streams
+        self._exchange = Exchange(plan.programs, binding.view)
+        self._timekeeper = Timekeeper(device.clock)
+        self._replayer = Replayer(
+            device, binding, plan, store, self._timekeeper, model.layer_count, load.window_timeout
+        )
+        self._ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None
+        self._lookups = {
+            shape: (binding.view(lookup.count), binding.view(lookup.rows))
+            for shape, lookup in plan.programs.lookups.items()
+        }
+        self._measure_copy = partial(copy_rate, device, kernels)
+        self._copy_rate: float | None = None
+        self._shapes_run: set[Shape] = set()
 
     @classmethod
     async def load(
@@ -70,52 +94,56 @@ class Runner:
         store = ExpertStore(device, uploader, model.source.experts, plan.pools, plan.arena_bytes)
         await _upload(uploader, list(_first_pieces(model, binding, store)), report)
 
-        ready = Ready(
-            device=device.info.name,
-            prefill=plan.programs.prefill,
-            pages=plan.programs.pages,
-            experts=plan.experts,
-            expert_slots=plan.slots,
-            weight_bytes=plan.weight_bytes,
-            kv_bytes=plan.kv_bytes,
-            scratch_bytes=plan.scratch_bytes,
-            chunk_pairs=chunk_pairs(model, kernels.target),
-        )
-        timekeeper = Timekeeper(device.clock)
-        replayer = Replayer(device, binding, plan, store, timekeeper, model.layer_count, load.window_timeout)
-        ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None
-        return cls(
-            ready,
-            plan,
-            binding,
-            store,
-            Exchange(plan.programs, binding.view),
-            replayer,
-            ngrams,
-            timekeeper,
-            partial(copy_rate, device, kernels),
-        )
+        return cls(model, load, device, reader, kernels, plan, binding, store)
 
     async def run(self, window: Window, progress: Callable[[int], None]) -> Picked:
         """`progress` gets the layer reached, whenever there is some."""
-        shape_for, loads = self.plan.programs.shape_for, self._store.loads
         if window.timing == "kernels" and self._copy_rate is None:
             self._copy_rate = await self._measure_copy()
         rows = self._exchange.write_rows(window.spans)
-        shapes = [shape_for("prompt" if window.prompt else "decode", rows)]
-        ran = set(shapes)
+        body = self.plan.programs.shape_for("prompt" if window.prompt else "decode", rows)
+        if self._ngrams is None:
+            return await self._run(window, body, rows, progress, None)
+        count, target = self._lookups[body]
+        if self._ngrams.is_few(rows) and not any(span.upcoming for span in window.spans):
+            await self._ngrams.begin(texts_of(window.spans))
+            return await self._run(
+                window, body, rows, progress, partial(self._ngrams.finish, count, target, self.on_card)
+            )
+        async with self._ngrams.filling(window.spans, count, target, lambda: progress(-1)) as filled:
+            return await self._run(window, body, rows, progress, filled.wait)
+
+    async def tidy(self, window: Window, picked: Picked) -> None:
+        """Between windows: the chores that an answer need not wait for."""
+        span, *others = window.spans
+        if self._ngrams and window.picks and window.picks[-1].forced is None and not others:
+            # The token just chosen is likely to come back, and its rows take longer than the engine.
+            text = [*span.earlier, *span.tokens[-LOOK_BACK:], picked.choices[-1].token]
+            await self._ngrams.begin([text[-LOOK_BACK - 1 :]])
+        self._replayer.rewind()
+        if self._streams:
+            self._store.age()
+
+    async def _run(
+        self,
+        window: Window,
+        body: Shape,
+        rows: int,
+        progress: Callable[[int], None],
+        fill: Callable[[], Awaitable[None]] | None,
+    ) -> Picked:
+        shapes, ran, loads = [body], {body}, self._store.loads
         choices: list[Choice] = []
-        async with self._feeding(shapes[0], window, progress) as filled:
-            for first in range(0, len(window.picks), JOB_ROWS):
-                picks = window.picks[first : first + JOB_ROWS]
-                self._exchange.write_picks(picks)
-                ran.add(head := shape_for("head", len(picks)))
-                await self._replayer.run([*shapes, head], rows, progress, filled, window.timing)
-                choices += self._exchange.read_choices(picks)
-                shapes, rows = [], 1
-                progress(-1)
-            if shapes:
-                await self._replayer.run(shapes, rows, progress, filled, window.timing)
+        for first in range(0, len(window.picks), JOB_ROWS):
+            picks = window.picks[first : first + JOB_ROWS]
+            self._exchange.write_picks(picks)
+            ran.add(head := self.plan.programs.shape_for("head", len(picks)))
+            await self._replayer.run([*shapes, head], rows, progress, fill, window.timing)
+            choices += self._exchange.read_choices(picks)
+            shapes, rows = [], 1
+            progress(-1)
+        if shapes:
+            await self._replayer.run(shapes, rows, progress, fill, window.timing)
         return Picked(choices, self._store.loads - loads, self._new_kernels(ran), self._timing(window))
 
     def _new_kernels(self, ran: set[Shape]) -> list[str]:
@@ -132,20 +160,6 @@ class Runner:
         position = max(span.start + len(span.tokens) for span in window.spans)
         ceiling = self._copy_rate if window.timing == "kernels" else None
         return self._timekeeper.close_window(window.prompt, position, ceiling)
-
-    def _feeding(
-        self, shape: Shape, window: Window, progress: Callable[[int], None]
-    ) -> AbstractAsyncContextManager[anyio.Event | None]:
-        if self._ngrams is None:
-            return nullcontext()
-        lookup, view = self.plan.programs.lookups[shape], self.binding.view
-        return self._ngrams.filling(window.spans, view(lookup.count), view(lookup.rows), lambda: progress(-1))
-
-    def tidy(self) -> None:
-        """Between windows: the chores that an answer need not wait for."""
-        self._replayer.rewind()
-        if self.plan.streams:
-            self._store.age()
 
 
 def _room(info: DeviceInfo) -> Room:

@@ -11,13 +11,15 @@ from collections.abc import Callable
 _SHORTEST_NAP = 150e-6
 LONGEST_NAP = 25e-3
 _SPIN_WINDOW = 1e-3  # either side of the expected finish
+_SPIN_SLICE = 250e-6  # between turns for other tasks
 
 _EARLY = 0.92  # the part of the expected duration that is slept through
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # these calls never block, so they keep the GIL
 
 _lock = threading.Lock()
-_nudged: dict[int, bool] = {}  # for each poll's timer, whether a nudge came since its last look
+_nudges = 0
+_timers: set[int] = set()  # of the naps in progress
 
 
 def next_delay(elapsed: float, expected: float | None) -> float:
@@ -35,54 +37,50 @@ def next_delay(elapsed: float, expected: float | None) -> float:
 
 def nudge() -> None:
     """Makes every poll look again now. For a driver in this process to call, from any thread."""
+    global _nudges
     with _lock:
-        for timer in _nudged:
-            _nudged[timer] = True
+        _nudges += 1
+        for timer in _timers:
             _arm(timer, 0)
 
 
 async def poll(step: Callable[[], float | None]) -> None:
     """Call `step` until it returns None, pausing for the seconds that it returns.
 
-    asyncio rounds its timers up to a millisecond, so naps use a timerfd. `step` runs straight from
-    the loop's callback: waking the task each time would double the cost of a poll.
+    A spin touches neither a timer nor the loop, so that nothing is left to undo when it ends.
     """
+    turn_due = time.monotonic() + _SPIN_SLICE
+    while True:
+        nudges = _nudges
+        if (delay := step()) is None:
+            return
+        if delay:
+            await _nap(delay, nudges)
+        elif time.monotonic() >= turn_due:
+            await asyncio.sleep(0)
+            turn_due = time.monotonic() + _SPIN_SLICE
+
+
+async def _nap(seconds: float, nudges: int) -> None:
+    """Ends early once there have been more nudges. asyncio's own timers round up to a millisecond."""
     loop = asyncio.get_running_loop()
-    finished: asyncio.Future[None] = loop.create_future()
+    over: asyncio.Future[None] = loop.create_future()
     timer = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
     if timer < 0:
         raise OSError(ctypes.get_errno(), "cannot create a timer")
-
-    def tick() -> None:
-        if finished.done():
-            return
-        _nudged[timer] = False
-        try:
-            delay = step()
-        except Exception as error:
-            finished.set_exception(error)
-            return
-        if delay is None:
-            finished.set_result(None)
-        elif delay:  # left expired, the timer fires on each turn of the loop, like sleep(0)
-            with _lock:
-                _arm(timer, 0 if _nudged[timer] else delay)
-
     try:
         with _lock:
-            _nudged[timer] = False
-            _arm(timer, 0)
-        loop.add_reader(timer, tick)
-        tick()
-        await finished
+            _timers.add(timer)
+            _arm(timer, seconds if nudges == _nudges else 0)
+        loop.add_reader(timer, lambda: over.done() or over.set_result(None))
+        await over
     finally:
         loop.remove_reader(timer)
         with _lock:
-            del _nudged[timer]
+            _timers.discard(timer)
         os.close(timer)
 
 
 def _arm(timer: int, delay: float) -> None:
-    """Setting a timer also clears its expiry, so it is never read."""
     setting = (ctypes.c_long * 4)(0, 0, *divmod(max(int(delay * 1e9), 1), 10**9))  # struct itimerspec
     _libc.timerfd_settime(timer, 0, setting, None)

@@ -136,7 +136,8 @@ class Submission:
             nonlocal status_due
             now = time.monotonic()
             finished = queue._finished(self)
-            if on_progress:
+            delay = LONGEST_NAP if nudged else next_delay(now - self._submitted, expected)
+            if on_progress and (finished or delay):  # a spin is short, and watches only the fence
                 note_progress(now)
             if finished:
                 return None
@@ -147,7 +148,7 @@ class Submission:
                 if now >= deadline:
                     where = _position(reached, len(progress))
                     raise WindowTimeoutError(f"{self} made no progress for {timeout:g} s{where}")
-            return min(LONGEST_NAP if nudged else next_delay(now - self._submitted, expected), deadline - now)
+            return min(delay, deadline - now)
 
         try:
             await poll(step)

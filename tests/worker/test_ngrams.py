@@ -14,7 +14,7 @@ from strata.weights import scattered
 from strata.weights.direct import DirectReader
 from strata.weights.types import BY_NAME
 from strata.worker.messages import LOOK_BACK, Span
-from strata.worker.ngrams import NgramFeed
+from strata.worker.ngrams import NgramFeed, texts_of
 
 ROW_BYTES, START, END_OF_TEXT = 90, (5 << 30) + 192, 248044
 MULTIPLIERS = [23703573157769, 20109073645365, 8052911324071]
@@ -57,6 +57,7 @@ def test_rows_depend_on_no_cut_and_on_nothing_before_an_end_of_text(seed):
     rng, table = random.Random(seed), table_of([10**7 + 19, 10**7 + 79])
     tokens = [END_OF_TEXT if rng.random() < 0.2 else rng.randrange(248_320) for _ in range(40)]
     whole = table.rows_for([], tokens)
+    assert [table.rows_of_last(tokens[: end + 1]) for end in range(40)] == whole.tolist()
     assert LOOK_BACK >= MAX_NGRAM - 1
     for cut in range(1, 40):
         assert np.array_equal(table.rows_for(tokens[:cut][-LOOK_BACK:], tokens[cut:]), whole[cut:])
@@ -99,18 +100,66 @@ async def test_the_last_row_is_read_and_a_cut_file_is_named(stored):
             await reader.gather(path, last, ROW_BYTES)
 
 
-async def test_a_read_error_is_named(stored, monkeypatch):
-    table, _ = stored
-    run = scattered.Scatterer._run
+@pytest.mark.parametrize("burst", [False, True])
+async def test_a_read_error_is_named(stored, monkeypatch, burst):
+    path, offsets = stored[0].rows.path, START + np.arange(5)
+    rows = scattered.Scatterer.rows
 
-    def failing(self, requests):
-        events = run(self, requests)
-        events["result"][-1] = -errno.EIO
-        return events
+    def failing(self):
+        self._results[0] = -errno.EIO
+        return rows(self)
 
-    monkeypatch.setattr(scattered.Scatterer, "_run", failing)
+    monkeypatch.setattr(scattered.Scatterer, "rows", failing)
     with (
         DirectReader() as reader,
         pytest.raises(ModelError, match=r"cannot read .*table: Input/output error"),
     ):
-        await reader.gather(table.rows.path, START + np.arange(5), ROW_BYTES)
+        if burst:
+            await reader.finish_burst(reader.start_burst(path, offsets, ROW_BYTES), spin=True)
+        else:
+            await reader.gather(path, offsets, ROW_BYTES)
+
+
+async def test_a_burst_that_never_lands_ends_at_the_deadline(stored, monkeypatch):
+    monkeypatch.setattr(scattered.Scatterer, "wait", lambda *_: False)
+    with DirectReader(deadline=0.05) as reader, pytest.raises(ModelError, match=r"more than 0\.05 s"):
+        await reader.finish_burst(reader.start_burst(stored[0].rows.path, np.array([START]), 8), spin=True)
+
+
+@pytest.mark.parametrize("count", [1, 300, 700, 9000])
+@pytest.mark.parametrize("sector", [512, 4096])
+async def test_sparse_and_dense_rows_are_gathered_in_few_reads(tmp_path, monkeypatch, count, sector):
+    rng, path = np.random.default_rng(count), tmp_path / "table"
+    data = rng.integers(0, 256, (200_000, ROW_BYTES), np.uint8)
+    path.write_bytes(data.tobytes())
+    numbers, reads, submit = (
+        np.sort(rng.choice(len(data), count, replace=False)),
+        [],
+        scattered.Scatterer._submit,
+    )
+    monkeypatch.setattr(scattered, "_SECTOR", sector)
+    monkeypatch.setattr(scattered.Scatterer, "_submit", lambda *args: reads.extend(args[1]) or submit(*args))
+    with DirectReader() as reader:
+        assert np.array_equal(await reader.gather(path, numbers * ROW_BYTES, ROW_BYTES), data[numbers])
+    assert len(reads) <= min(count, 500)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1 << 20])
+@pytest.mark.parametrize("spin", [False, True])
+async def test_a_few_tokens_get_their_rows_whatever_was_begun_before(stored, cache_bytes, spin):
+    table, data = stored
+    rng = random.Random(0)
+    count, target = memoryview(bytearray(4)), memoryview(bytearray(4 * ROW_BYTES * 8))
+    with DirectReader() as reader:
+        feed = NgramFeed(table, reader, cache_bytes)
+        for _ in range(60):
+            earlier, tokens = (
+                rng.choices([1, 2, END_OF_TEXT], k=rng.randrange(least, 8)) for least in (0, 1)
+            )
+            texts = texts_of([Span(0, len(earlier), tokens, 0, [], earlier)])
+            await feed.begin(rng.choice([texts, [[5, 6, rng.randrange(99)]]]))
+            await feed.begin(texts)
+            await feed.finish(count, target, spin)
+            await anyio.lowlevel.checkpoint()
+            rows = np.array(target).reshape(-1, ROW_BYTES)[: count.cast("I")[0]]
+            assert np.array_equal(rows, data[table.rows_for(earlier, tokens).ravel()])
