@@ -103,7 +103,7 @@ class Generation(AsyncIterator[Event]):
         return await anext(self._events)
 
     async def aclose(self) -> None:
-        """End the request. The device finishes at most the window that it has begun."""
+        """End the request. The device finishes the window that it has begun, and at most one step more."""
         await self._events.aclose()
 
 

@@ -150,7 +150,9 @@ class Worker:
         """Wait, with nothing in flight, for `until` to be cancelled. Raises if the worker fails first."""
         try:
             with until:
-                raise _unexpected(await self._receive())
+                while isinstance(message := await self._receive(), Beat):
+                    pass  # of a step that it began unasked
+                raise _unexpected(message)
         except _HUNG_UP:
             await self._report_death()
 

@@ -89,7 +89,14 @@ class Scheduler:
                 timing=job.timing,
             )
         pick = Pick(row=0, sampler=job.sampler, mask=job.mask)
-        return Window(prompt=False, spans=[self._span(job, job.output[-1:])], picks=[pick], timing=job.timing)
+        return Window(
+            prompt=False,
+            spans=[self._span(job, job.output[-1:])],
+            picks=[pick],
+            timing=job.timing,
+            more=min(job.max_tokens - len(job.output), len(job.pages) * PAGE_TOKENS - job.read) - 1,
+            stop_ids=job.stop_ids,
+        )
 
     def record(self, window: Window, choices: list[Choice]) -> Step:
         """Commit the worker's answer to the window last planned."""

@@ -9,7 +9,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -45,7 +45,7 @@ class Burst(NamedTuple):
     """A few rows on their way."""
 
     path: Path
-    offsets: Offsets
+    offsets: Sequence[int]
     nbytes: int
     scatterer: Scatterer
     started: bool  # whether the kernel took all the reads
@@ -112,7 +112,7 @@ class DirectReader:
             raise errors.exceptions[0] from None
         return rows
 
-    def start_burst(self, path: Path, offsets: Offsets, nbytes: int) -> Burst:
+    def start_burst(self, path: Path, offsets: Sequence[int], nbytes: int) -> Burst:
         """Starts up to DEPTH reads from this thread, since waking another takes as long as they do.
 
         One burst must be finished before the next is started.
@@ -129,7 +129,7 @@ class DirectReader:
             return Burst(path, offsets, nbytes, scatterer, started=False)
         return Burst(path, offsets, nbytes, scatterer, started=True)
 
-    async def finish_burst(self, burst: Burst, spin: bool) -> npt.NDArray[np.uint8]:
+    async def finish_burst(self, burst: Burst, spin: bool) -> list[bytes]:
         """Its rows. With `spin` the thread stays awake for the first millisecond."""
         began = time.monotonic()
         while not burst.scatterer.wait(0 if spin else _LOOK_SECONDS):
@@ -145,7 +145,7 @@ class DirectReader:
                 return burst.scatterer.rows()
         # The slow way gets round a refusal of O_DIRECT, and explains any other failure.
         rising, places = np.unique(burst.offsets, return_inverse=True)
-        return (await self.gather(burst.path, rising, burst.nbytes))[places]
+        return [row.tobytes() for row in (await self.gather(burst.path, rising, burst.nbytes))[places]]
 
     def _scatterer(self, path: Path, file: io.FileIO, nbytes: int, lane: int) -> Scatterer:
         if (key := (path, nbytes, lane)) not in self._scatterers:

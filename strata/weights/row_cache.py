@@ -12,9 +12,15 @@ class RowCache:
 
     def __init__(self, row_bytes: int, nbytes: int) -> None:
         self._places = max(1, nbytes // (row_bytes + 8))
-        # Zeros cost no memory until they are written, so a place holds its row's number plus one.
+        # A place holds its row's number plus one. Rows cost no memory until they are written.
         self._owners = np.zeros(self._places, np.int64)
         self._rows = np.zeros((self._places, row_bytes), np.uint8)
+        self._owners.fill(0)  # they are read at random, and a page fault takes as long as the disk
+        self._owner_words = self._owners.data
+
+    def find(self, number: int) -> bytes | None:
+        place = number % self._places
+        return self._rows[place].tobytes() if self._owner_words[place] == number + 1 else None
 
     def absent(self, numbers: Numbers) -> npt.NDArray[np.bool_]:
         return np.not_equal(self._owners[numbers % self._places], numbers + 1)

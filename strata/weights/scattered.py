@@ -8,6 +8,8 @@ import ctypes
 import errno
 import mmap
 import os
+import struct
+from collections.abc import Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -33,6 +35,8 @@ _REQUEST = np.dtype(
     }
 )
 _EVENT = np.dtype([("index", "<u8"), ("request", "<u8"), ("result", "<i8"), ("unused", "<i8")])
+_RANGE, _RANGE_AT = struct.Struct("QQq"), 24  # the last three of those fields of a request
+_OUTCOME = struct.Struct("QQqq")  # an event
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 _syscall.argtypes = [ctypes.c_long] * 6
@@ -47,25 +51,23 @@ class Scatterer:
     def __init__(self, file: int, nbytes: int) -> None:
         self._nbytes = nbytes
         self._room = (nbytes // mmap.PAGESIZE + 2) * mmap.PAGESIZE  # for a lone row's sectors
-        pages = mmap.mmap(-1, max(_BUFFER_BYTES, DEPTH * self._room))
-        self._unit = _smallest_read(file, memoryview(pages))
-        self._pages = np.frombuffer(pages, np.uint8)
-        self._windows = np.lib.stride_tricks.sliding_window_view(self._pages, nbytes)
-        self._lone_places = self._room * np.arange(DEPTH)
+        self._pages = mmap.mmap(-1, max(_BUFFER_BYTES, DEPTH * self._room))
+        self._unit = _smallest_read(file, memoryview(self._pages))
+        self._windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(self._pages, np.uint8), nbytes)
+        self._requests, self._events = np.zeros(DEPTH, _REQUEST), np.zeros(DEPTH, _EVENT)
+        self._requests["index"], self._requests["file"] = np.arange(DEPTH), file
+        self._pointers = self._requests.ctypes.data + _REQUEST.itemsize * np.arange(DEPTH)
 
-        # A decode step waits for `start`, so whatever can be is worked out here.
-        requests, events = np.zeros(DEPTH, _REQUEST), np.zeros(DEPTH, _EVENT)
-        requests["index"], requests["file"] = np.arange(DEPTH), file
-        self._addresses, self._sizes, self._starts = (
-            requests[key] for key in ("address", "nbytes", "offset")
+        # A decode step waits for `start` and `rows`, so whatever can be is worked out here.
+        self._request_bytes, self._event_bytes = (
+            self._requests.view(np.uint8).data,
+            self._events.view(np.uint8).data,
         )
-        self._indices, self._results = events["index"], events["result"]
-        self._pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(DEPTH)
-        self._pages_at, self._pointers_at = self._pages.ctypes.data, self._pointers.ctypes.data
-        self._events_at = events.ctypes.data
+        self._pages_at, self._pointers_at = self._windows.ctypes.data, self._pointers.ctypes.data
+        self._events_at = self._events.ctypes.data
         self._timeout = (ctypes.c_long * 2)()  # struct timespec
         self._sent = self._ended = 0
-        self._needed = self._places = np.zeros(0, np.int64)  # the bytes of each read; where each row lands
+        self._lone: Sequence[int] = ()  # the offsets last started
 
         context = ctypes.c_ulong()
         _call(_SETUP, DEPTH, ctypes.addressof(context))
@@ -87,20 +89,23 @@ class Scatterer:
         while first < len(starts):
             fitting = int(np.searchsorted(places, places[first] + len(self._pages), "right")) - 1
             end = min(first + DEPTH, fitting)
-            self._places = within[firsts[first] : firsts[end]] - places[first]
-            try:
-                self._submit(starts[first:end], needed[first:end], places[first:end] - places[first])
-            finally:
-                while not self.wait(1):  # the caller's deadline covers this
-                    pass
-            rows[firsts[first] : firsts[end]] = self.rows()
+            self._read_batch(starts[first:end], needed[first:end], places[first:end] - places[first])
+            landed = slice(firsts[first], firsts[end])
+            rows[landed] = self._windows[within[landed] - places[first]]
             first = end
 
-    def start(self, offsets: Offsets) -> None:
-        """For up to DEPTH offsets, in any order."""
-        skips, places = offsets % self._unit, self._lone_places[: len(offsets)]
-        self._submit(offsets - skips, skips + self._nbytes, places)
-        self._places = places + skips
+    def start(self, offsets: Sequence[int]) -> None:
+        """For up to DEPTH offsets, in any order. In plain Python: numpy's code has left the caches by the
+        time that a decode step ends, and then costs ten microseconds a call.
+        """
+        self._lone = offsets
+        for index, offset in enumerate(offsets):
+            skip, place = offset % self._unit, self._pages_at + index * self._room
+            size = (skip + self._nbytes + self._unit - 1) // self._unit * self._unit
+            _RANGE.pack_into(
+                self._request_bytes, index * _REQUEST.itemsize + _RANGE_AT, place, size, offset - skip
+            )
+        self._send(len(offsets))
 
     def wait(self, seconds: float) -> bool:
         """Whether every read has ended."""
@@ -112,24 +117,37 @@ class Scatterer:
             )
         return self._ended == self._sent
 
-    def rows(self) -> npt.NDArray[np.uint8]:
-        results = self._results[: self._sent]
-        if (results < self._needed[self._indices[: self._sent]]).any():
-            if (worst := int(results.min())) < 0:
-                raise OSError(-worst, os.strerror(-worst))
-            raise EOFError
-        return self._windows[self._places]
+    def rows(self) -> list[bytes]:
+        for index, _, result, _ in _OUTCOME.iter_unpack(self._event_bytes[: self._sent * _EVENT.itemsize]):
+            _check(result, self._lone[index] % self._unit + self._nbytes)
+        places = (index * self._room + offset % self._unit for index, offset in enumerate(self._lone))
+        return [self._pages[place : place + self._nbytes] for place in places]
 
-    def _submit(self, starts: Offsets, needed: Offsets, places: Offsets) -> None:
-        count = len(starts)
-        self._starts[:count] = starts
-        self._sizes[:count] = needed + -needed % self._unit
-        self._addresses[:count] = self._pages_at + places
-        self._needed, self._sent, self._ended = needed, 0, 0
+    def _read_batch(self, starts: Offsets, needed: Offsets, places: Offsets) -> None:
+        requests, events = self._requests[: len(starts)], self._events[: len(starts)]
+        requests["offset"], requests["address"] = starts, self._pages_at + places
+        requests["nbytes"] = needed + -needed % self._unit
+        try:
+            self._send(len(starts))
+        finally:
+            while not self.wait(1):  # the caller's deadline covers this
+                pass
+        for index, _, result, _ in events[events["result"] < needed[events["index"]]].tolist():
+            _check(result, needed[index])
+
+    def _send(self, count: int) -> None:
+        self._sent = self._ended = 0
         while self._sent < count:
             self._sent += _call(
                 _SUBMIT, self._context, count - self._sent, self._pointers_at + 8 * self._sent
             )
+
+
+def _check(result: int, needed: int) -> None:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+    if result < needed:
+        raise EOFError
 
 
 def _smallest_read(file: int, pages: memoryview) -> int:

@@ -7,7 +7,6 @@ import select
 import socket
 import sys
 import threading
-import time
 import traceback
 from typing import NoReturn
 
@@ -20,12 +19,11 @@ from strata.models.settings import Settings
 from strata.weights.direct import DirectReader
 from strata.weights.model_file import open_model
 from strata.worker.channel import WorkerChannel
-from strata.worker.messages import Beat, Failed, Load, Note, Window
+from strata.worker.messages import Failed, Load, Note
 from strata.worker.runner import Runner
+from strata.worker.serving import Server
 
 _log = logging.getLogger("strata.worker")
-
-_SPIN_SECONDS = 1e-3  # after an answer; the next window usually comes sooner than a sleeper would wake
 
 
 class _Forwarder(logging.Handler):
@@ -38,20 +36,6 @@ class _Forwarder(logging.Handler):
             self._channel.send(Note(record.levelno, self.format(record)))
 
 
-class _Pulse:
-    """Tells the engine of a window's progress, often enough for its deadline and no more."""
-
-    def __init__(self, channel: WorkerChannel, timeout: float) -> None:
-        self._channel = channel
-        self._interval = min(1.0, timeout / 4)
-        self._due = time.monotonic() + self._interval
-
-    def __call__(self, layer: int) -> None:
-        if (now := time.monotonic()) >= self._due:
-            self._due = now + self._interval
-            self._channel.send(Beat(layer))
-
-
 async def _serve(channel: WorkerChannel) -> NoReturn:
     load = await channel.receive()
     assert isinstance(load, Load)
@@ -61,13 +45,7 @@ async def _serve(channel: WorkerChannel) -> NoReturn:
     with DirectReader(deadline=load.window_timeout) as reader:
         runner = await Runner.load(model, load, device, reader, channel.send)
         channel.send(runner.ready)
-        spin = 0.0
-        while True:
-            window = await channel.receive(spin=spin)
-            assert isinstance(window, Window)
-            channel.send(picked := await runner.run(window, _Pulse(channel, load.window_timeout)))
-            await runner.tidy(window, picked)
-            spin = _SPIN_SECONDS if runner.on_card else 0.0
+        await Server(channel, runner, load.window_timeout).serve()
 
 
 def _failure(error: BaseException) -> Failed:

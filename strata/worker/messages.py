@@ -80,6 +80,10 @@ class Window(msgspec.Struct, tag=True, frozen=True):
     spans: list[Span]
     picks: list[Pick]
     timing: Timing = None
+    # How many steps of `successor` follow this one, unless one of `stop_ids` is chosen or the request is
+    # given up. The worker may start the next before it is asked to.
+    more: int = 0
+    stop_ids: frozenset[int] = frozenset()
 
 
 class Loading(msgspec.Struct, tag=True, frozen=True):
@@ -133,3 +137,15 @@ class Failed(msgspec.Struct, tag=True, frozen=True):
 
 ToWorker = Load | Window
 FromWorker = Loading | Note | Ready | Beat | Picked | Failed
+
+
+def successor(window: Window, choices: list[Choice]) -> Window | None:
+    """The decode step that the engine has promised after this one, if any."""
+    if not window.more or choices[0].token in window.stop_ids:
+        return None
+    (span,) = window.spans
+    earlier = (span.earlier + span.tokens)[-LOOK_BACK:]
+    following = Span(
+        span.sequence, span.start + 1, [choices[0].token], span.first_page + len(span.pages), [], earlier
+    )
+    return msgspec.structs.replace(window, spans=[following], more=window.more - 1)

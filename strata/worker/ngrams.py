@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import anyio
 import numpy as np
-import numpy.typing as npt
 
 from strata.ops.ngrams import NgramTable
 from strata.weights.direct import Burst, DirectReader
@@ -23,9 +22,8 @@ class _Fetch:
     """The rows of a few tokens: those from the cache, and the others on their way."""
 
     texts: list[list[int]]  # each token, after those that precede it
-    rows: Bytes
-    absent: npt.NDArray[np.bool_]
-    missing: Numbers
+    rows: list[bytes | None]
+    missing: list[int]
     burst: Burst | None
 
 
@@ -33,6 +31,7 @@ class NgramFeed:
     def __init__(self, table: NgramTable, reader: DirectReader, cache_bytes: int = _CACHE_BYTES) -> None:
         self._table = table
         self._reader = reader
+        self._row_bytes = table.rows.row_bytes
         self._cache = RowCache(table.rows.row_bytes, cache_bytes)
         self._fetch: _Fetch | None = None
 
@@ -47,30 +46,32 @@ class NgramFeed:
                 return
             await self._land(spin=False)
         slab = self._table.rows
-        numbers = np.array([number for text in texts for number in self._table.rows_of_last(text)])
-        absent = self._cache.absent(numbers)
-        missing, burst = numbers[absent], None
-        if len(missing):
-            burst = self._reader.start_burst(
-                slab.path, slab.offset + missing * slab.row_bytes, slab.row_bytes
-            )
-        self._fetch = _Fetch(texts, self._cache.get(numbers), absent, missing, burst)
+        numbers = [number for text in texts for number in self._table.rows_of_last(text)]
+        rows = [*map(self._cache.find, numbers)]
+        missing = [number for number, row in zip(numbers, rows, strict=True) if row is None]
+        size = self._row_bytes
+        offsets = [slab.offset + number * size for number in missing]
+        self._fetch = _Fetch(
+            texts, rows, missing, self._reader.start_burst(slab.path, offsets, size) if missing else None
+        )
 
     async def finish(self, count: memoryview, target: memoryview, spin: bool) -> None:
         """Writes the rows last begun, and their count."""
-        rows = await self._land(spin)
-        count.cast("I")[0] = len(rows)
-        target[: rows.nbytes] = rows.tobytes()
+        data = await self._land(spin)
+        count.cast("I")[0] = len(data) // self._row_bytes
+        target[: len(data)] = data
 
-    async def _land(self, spin: bool) -> Bytes:
+    async def _land(self, spin: bool) -> bytes:
         fetch, self._fetch = self._fetch, None
         assert fetch
-        if fetch.burst:
-            fetch.rows[fetch.absent] = read = await self._reader.finish_burst(fetch.burst, spin)
-            asyncio.get_running_loop().call_soon(
-                self._cache.put, fetch.missing, read
-            )  # once the device is busy
-        return fetch.rows
+        read = await self._reader.finish_burst(fetch.burst, spin) if fetch.burst else []
+        if read:
+            asyncio.get_running_loop().call_soon(self._keep, fetch.missing, read)  # once the device is busy
+        arrivals = iter(read)
+        return b"".join([row or next(arrivals) for row in fetch.rows])
+
+    def _keep(self, numbers: list[int], rows: list[bytes]) -> None:
+        self._cache.put(np.array(numbers), np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1))
 
     @asynccontextmanager
     async def filling(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from strata.ze.device import Device
 
 # A card takes a layer of a decode step in microseconds, and an event costs about as much as a kernel.
 _DECODE_LAYERS_PER_EVENT = 16
+_FIRST_DECODE_EVENT = 2  # so that none is likely to be the last layer, whose reset the next step would await
+
+
+class Hooks(NamedTuple):
+    progress: Callable[[int], None]  # gets the layer reached
+    launched: Callable[[], None]  # the device has work, and the host is about to wait for it
+    fill: Callable[[], Awaitable[None]] | None  # returns once a look-up's rows are in place, by a deadline
 
 
 @dataclass
@@ -54,87 +62,74 @@ class Replayer:
         self._timekeeper = timekeeper
         self._timeout = timeout
         self._events = device.new_events(layers)
-        self._signalled: list[int] = []
         self._chosen = np.frombuffer(binding.view(plan.chosen.at()), "<u4")
         self._table = np.frombuffer(binding.view(plan.table.at()), "<u8")
         self._seconds: dict[tuple[int, ...], float] = {}  # what each flight last took, per row
-        # Timed lists are recorded when they are first wanted.
-        self._stretches: dict[tuple[Shape, Timing], list[_Stretch]] = {
-            (shape, None): self._record(shape, None) for shape in plan.programs.by_shape
+        # Timed lists are recorded when first wanted, in two sets: one is read while the other runs.
+        self._stretches: dict[tuple[Shape, Timing, bool], list[_Stretch]] = {
+            (shape, None, False): self._record(shape, None) for shape in plan.programs.by_shape
         }
+        self._second_set = False
 
-    async def run(
-        self,
-        shapes: Sequence[Shape],
-        rows: int,
-        progress: Callable[[int], None],
-        fill: Callable[[], Awaitable[None]] | None,
-        timing: Timing,
-    ) -> None:
-        """Runs the programs in order, with `rows` rows in use. `progress` gets the layer reached.
-
-        `fill` returns once a look-up's rows are in place. Their reads have a deadline of their own.
-        """
-        if self._signalled:
-            self.rewind()
+    async def run(self, shapes: Sequence[Shape], rows: int, timing: Timing, hooks: Hooks) -> None:
+        """Runs the programs in order, with `rows` rows in use."""
+        self._second_set = timing is not None and not self._second_set
         stretches = []
         for shape in shapes:
-            if (shape, timing) not in self._stretches:
-                self._stretches[shape, timing] = self._record(shape, timing)
-            stretches += self._stretches[shape, timing]
+            if (key := (shape, timing, self._second_set)) not in self._stretches:
+                self._stretches[key] = self._record(shape, timing)
+            stretches += self._stretches[key]
         flight: list[_Stretch] = []
         sent = 0  # of the flight's lists
         for stretch in stretches:
             flight.append(stretch)
             if isinstance(stretch.stop, Lookup):
-                assert fill
+                assert hooks.fill
                 self._queue.submit([part.commands for part in flight[sent:]])
                 sent = len(flight)
-                await fill()
+                await hooks.fill()
             elif stretch.stop:
-                await self._fly(flight, sent, rows, progress)
-                await self._run_waves(*stretch.stop, rows, progress)
+                await self._fly(flight, sent, rows, hooks)
+                await self._run_waves(*stretch.stop, rows, hooks)
                 flight, sent = [stretch.stop[1]], 0
-        await self._fly(flight, sent, rows, progress)
+        await self._fly(flight, sent, rows, hooks)
 
-    def rewind(self) -> None:
-        """Readies events and fences for the next run. Calling it early takes that off the critical path."""
-        self._queue.idle()
-        while self._signalled:
-            self._events[self._signalled.pop()].reset()
-
-    async def _run_waves(
-        self, needs: ExpertPass, wave: _Stretch, rows: int, progress: Callable[[int], None]
-    ) -> None:
+    async def _run_waves(self, needs: ExpertPass, wave: _Stretch, rows: int, hooks: Hooks) -> None:
         """Leaves the last wave unsubmitted, for it to share a submission with what follows."""
         chosen = self._chosen[: rows * needs.chosen].astype(np.int64)
         if chosen.max() >= needs.slots.nbytes // 8:
             raise DeviceError(f"the router of layer {needs.layer} chose an expert that does not exist")
         left = len(np.unique(chosen))
-        async for table in self._store.waves(needs.layer, chosen, lambda _: progress(needs.layer)):
+        async for table in self._store.waves(needs.layer, chosen, lambda _: hooks.progress(needs.layer)):
             self._table[: len(table)] = table
             if left := left - int(np.count_nonzero(table)):
-                await self._fly([wave], 0, rows, progress)
+                await self._fly([wave], 0, rows, hooks)
+                self._timekeeper.collect()
 
-    async def _fly(
-        self, flight: list[_Stretch], sent: int, rows: int, progress: Callable[[int], None]
-    ) -> None:
+    async def _fly(self, flight: list[_Stretch], sent: int, rows: int, hooks: Hooks) -> None:
         """Submits all but the first `sent` lists and waits. Each starts with a barrier, so all then end."""
         submission = self._queue.submit([stretch.commands for stretch in flight[sent:]])
         started = time.monotonic()
+        hooks.launched()
+        if sent:
+            self._queue.idle()  # takes back the fences that nobody waits for
         key = tuple(stretch.commands.handle for stretch in flight[sent:])
         layers = [layer for stretch in flight for layer in stretch.layers]
-        self._signalled += layers
+
+        def passed(index: int) -> None:
+            self._events[layers[index]].reset()
+            hooks.progress(layers[index])
+
         await submission.wait(
             self._timeout,
             progress=[self._events[layer] for layer in layers],
-            on_progress=lambda index: progress(layers[index]),
+            on_progress=passed,
             expected=self._seconds[key] * rows if key in self._seconds else None,
         )
         self._seconds[key] = (time.monotonic() - started) / rows
         for stretch in flight:
             if stretch.timed:
-                self._timekeeper.collect(stretch.timed)
+                self._timekeeper.note(stretch.timed)
 
     def _record(self, shape: Shape, timing: Timing) -> list[_Stretch]:
         program = self._plan.programs.by_shape[shape]
@@ -142,7 +137,8 @@ class Replayer:
             program = [
                 command
                 for command in program
-                if not isinstance(command, Mark) or (command.layer + 1) % _DECODE_LAYERS_PER_EVENT == 0
+                if not isinstance(command, Mark)
+                or command.layer % _DECODE_LAYERS_PER_EVENT == _FIRST_DECODE_EVENT
             ]
         stretches, start = [], 0
         for end, command in enumerate(program):

@@ -1,8 +1,8 @@
 """A model on a device: loading it, and answering windows."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 from strata._types import WindowTiming
 from strata.bridge.machine import available_bytes
@@ -22,7 +22,7 @@ from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Rea
 from strata.worker.ngrams import NgramFeed, texts_of
 from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
-from strata.worker.replay import Replayer
+from strata.worker.replay import Hooks, Replayer
 from strata.worker.timing import Timekeeper
 from strata.ze.adapter import DeviceInfo
 from strata.ze.device import Device
@@ -30,6 +30,15 @@ from strata.ze.device import Device
 # Left free. An overfull card slows tenfold or evicts into RAM, and its driver reports neither.
 _CARD_RESERVE = 1536 << 20
 _HOST_RESERVE = 1024 << 20
+
+
+class Outcome(NamedTuple):
+    """A window that the device has finished."""
+
+    window: Window
+    choices: list[Choice]
+    shapes: set[Shape]
+    expert_loads: int
 
 
 class Runner:
@@ -96,55 +105,57 @@ class Runner:
 
         return cls(model, load, device, reader, kernels, plan, binding, store)
 
-    async def run(self, window: Window, progress: Callable[[int], None]) -> Picked:
-        """`progress` gets the layer reached, whenever there is some."""
+    async def run(
+        self, window: Window, progress: Callable[[int], None], launched: Callable[[], None] = lambda: None
+    ) -> Outcome:
+        """`progress` gets the layer reached, whenever there is some. `launched` is called whenever the host
+        is about to wait for the device. By its first return, the last outcome must have been concluded.
+        """
         if window.timing == "kernels" and self._copy_rate is None:
             self._copy_rate = await self._measure_copy()
-        rows = self._exchange.write_rows(window.spans)
+        rows = sum(len(span.tokens) for span in window.spans)
         body = self.plan.programs.shape_for("prompt" if window.prompt else "decode", rows)
         if self._ngrams is None:
-            return await self._run(window, body, rows, progress, None)
+            return await self._run(window, body, Hooks(progress, launched, None))
         count, target = self._lookups[body]
-        if self._ngrams.is_few(rows) and not any(span.upcoming for span in window.spans):
+        if self._ngrams.is_few(rows) and not window.spans[0].upcoming:
             await self._ngrams.begin(texts_of(window.spans))
-            return await self._run(
-                window, body, rows, progress, partial(self._ngrams.finish, count, target, self.on_card)
-            )
+            fill = partial(self._ngrams.finish, count, target, self.on_card)
+            return await self._run(window, body, Hooks(progress, launched, fill))
         async with self._ngrams.filling(window.spans, count, target, lambda: progress(-1)) as filled:
-            return await self._run(window, body, rows, progress, filled.wait)
+            return await self._run(window, body, Hooks(progress, launched, filled.wait))
 
-    async def tidy(self, window: Window, picked: Picked) -> None:
-        """Between windows: the chores that an answer need not wait for."""
-        span, *others = window.spans
-        if self._ngrams and window.picks and window.picks[-1].forced is None and not others:
-            # The token just chosen is likely to come back, and its rows take longer than the engine.
-            text = [*span.earlier, *span.tokens[-LOOK_BACK:], picked.choices[-1].token]
-            await self._ngrams.begin([text[-LOOK_BACK - 1 :]])
-        self._replayer.rewind()
+    def conclude(self, outcome: Outcome) -> Picked:
+        """The chores of a window that the next one's start need not wait for."""
         if self._streams:
             self._store.age()
+        kernels = self._new_kernels(outcome.shapes)
+        return Picked(outcome.choices, outcome.expert_loads, kernels, self._timing(outcome.window))
 
-    async def _run(
-        self,
-        window: Window,
-        body: Shape,
-        rows: int,
-        progress: Callable[[int], None],
-        fill: Callable[[], Awaitable[None]] | None,
-    ) -> Picked:
+    async def anticipate(self, outcome: Outcome) -> None:
+        """A token just chosen is likely to come back, and its n-gram rows take as long as the engine."""
+        window = outcome.window
+        if self._ngrams and len(window.spans) == 1 and window.picks and window.picks[-1].forced is None:
+            text = [*window.spans[0].earlier, *window.spans[0].tokens[-LOOK_BACK:], outcome.choices[-1].token]
+            await self._ngrams.begin([text[-LOOK_BACK - 1 :]])
+
+    async def _run(self, window: Window, body: Shape, hooks: Hooks) -> Outcome:
+        rows = self._exchange.write_rows(window.spans)
         shapes, ran, loads = [body], {body}, self._store.loads
         choices: list[Choice] = []
         for first in range(0, len(window.picks), JOB_ROWS):
+            if first:
+                hooks.progress(-1)
+                self._timekeeper.collect()
             picks = window.picks[first : first + JOB_ROWS]
             self._exchange.write_picks(picks)
             ran.add(head := self.plan.programs.shape_for("head", len(picks)))
-            await self._replayer.run([*shapes, head], rows, progress, fill, window.timing)
+            await self._replayer.run([*shapes, head], rows, window.timing, hooks)
             choices += self._exchange.read_choices(picks)
             shapes, rows = [], 1
-            progress(-1)
         if shapes:
-            await self._replayer.run(shapes, rows, progress, fill, window.timing)
-        return Picked(choices, self._store.loads - loads, self._new_kernels(ran), self._timing(window))
+            await self._replayer.run(shapes, rows, window.timing, hooks)
+        return Outcome(window, choices, ran, self._store.loads - loads)
 
     def _new_kernels(self, ran: set[Shape]) -> list[str]:
         if ran <= self._shapes_run:

@@ -22,17 +22,23 @@ class Timekeeper:
         self._clock = clock
         self._spans: list[tuple[int, int]] = []  # the ticks of this window's lists
         self._launches = 0
+        self._unread: list[Timed] = []
         self._timed: list[tuple[Launch, float]] = []
         self._last_end: int | None = None
 
-    def collect(self, timed: Timed) -> None:
-        """After a list's fence."""
-        timers = timed.timers
-        self._spans.append((timers.start.take()[0], timers.end.take()[1]))
-        self._launches += len(timed.launches)
-        if timers.launches:
-            durations = (self._clock.seconds(*timer.take()) for timer in timers.launches)
-            self._timed += zip(timed.launches, durations, strict=True)
+    def note(self, timed: Timed) -> None:
+        """After a list's fence. It must not run again until `collect` or `close_window`."""
+        self._unread.append(timed)
+
+    def collect(self) -> None:
+        for timed in self._unread:
+            timers = timed.timers
+            self._spans.append((timers.start.take()[0], timers.end.take()[1]))
+            self._launches += len(timed.launches)
+            if timers.launches:
+                durations = (self._clock.seconds(*timer.take()) for timer in timers.launches)
+                self._timed += zip(timed.launches, durations, strict=True)
+        self._unread.clear()
 
     def forget(self) -> None:
         """A window has run untimed."""
@@ -40,6 +46,7 @@ class Timekeeper:
 
     def close_window(self, prompt: bool, position: int, copy_rate: float | None) -> WindowTiming:
         """`position` is the count of tokens that the window's last row could see."""
+        self.collect()
         seconds, start, end = self._clock.seconds, self._spans[0][0], self._spans[-1][1]
         busy = sum(seconds(*span) for span in self._spans)
         timing = WindowTiming(

@@ -136,8 +136,7 @@ class Submission:
             nonlocal status_due
             now = time.monotonic()
             finished = queue._finished(self)
-            delay = LONGEST_NAP if nudged else next_delay(now - self._submitted, expected)
-            if on_progress and (finished or delay):  # a spin is short, and watches only the fence
+            if on_progress:
                 note_progress(now)
             if finished:
                 return None
@@ -148,6 +147,7 @@ class Submission:
                 if now >= deadline:
                     where = _position(reached, len(progress))
                     raise WindowTimeoutError(f"{self} made no progress for {timeout:g} s{where}")
+            delay = LONGEST_NAP if nudged else next_delay(now - self._submitted, expected)
             return min(delay, deadline - now)
 
         try:

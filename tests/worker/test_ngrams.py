@@ -103,19 +103,20 @@ async def test_the_last_row_is_read_and_a_cut_file_is_named(stored):
 @pytest.mark.parametrize("burst", [False, True])
 async def test_a_read_error_is_named(stored, monkeypatch, burst):
     path, offsets = stored[0].rows.path, START + np.arange(5)
-    rows = scattered.Scatterer.rows
+    wait = scattered.Scatterer.wait
 
-    def failing(self):
-        self._results[0] = -errno.EIO
-        return rows(self)
+    def failing(self, seconds):
+        ended = wait(self, seconds)
+        self._events["result"][0] = -errno.EIO
+        return ended
 
-    monkeypatch.setattr(scattered.Scatterer, "rows", failing)
+    monkeypatch.setattr(scattered.Scatterer, "wait", failing)
     with (
         DirectReader() as reader,
         pytest.raises(ModelError, match=r"cannot read .*table: Input/output error"),
     ):
         if burst:
-            await reader.finish_burst(reader.start_burst(path, offsets, ROW_BYTES), spin=True)
+            await reader.finish_burst(reader.start_burst(path, offsets.tolist(), ROW_BYTES), spin=True)
         else:
             await reader.gather(path, offsets, ROW_BYTES)
 
@@ -123,7 +124,7 @@ async def test_a_read_error_is_named(stored, monkeypatch, burst):
 async def test_a_burst_that_never_lands_ends_at_the_deadline(stored, monkeypatch):
     monkeypatch.setattr(scattered.Scatterer, "wait", lambda *_: False)
     with DirectReader(deadline=0.05) as reader, pytest.raises(ModelError, match=r"more than 0\.05 s"):
-        await reader.finish_burst(reader.start_burst(stored[0].rows.path, np.array([START]), 8), spin=True)
+        await reader.finish_burst(reader.start_burst(stored[0].rows.path, [START], 8), spin=True)
 
 
 @pytest.mark.parametrize("count", [1, 300, 700, 9000])
@@ -135,10 +136,12 @@ async def test_sparse_and_dense_rows_are_gathered_in_few_reads(tmp_path, monkeyp
     numbers, reads, submit = (
         np.sort(rng.choice(len(data), count, replace=False)),
         [],
-        scattered.Scatterer._submit,
+        scattered.Scatterer._read_batch,
     )
     monkeypatch.setattr(scattered, "_SECTOR", sector)
-    monkeypatch.setattr(scattered.Scatterer, "_submit", lambda *args: reads.extend(args[1]) or submit(*args))
+    monkeypatch.setattr(
+        scattered.Scatterer, "_read_batch", lambda *args: reads.extend(args[1]) or submit(*args)
+    )
     with DirectReader() as reader:
         assert np.array_equal(await reader.gather(path, numbers * ROW_BYTES, ROW_BYTES), data[numbers])
     assert len(reads) <= min(count, 500)
