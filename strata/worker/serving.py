@@ -50,7 +50,8 @@ class Server:
         assert asked
         if (window := await asked) == following:
             return outcome
-        self._runner.conclude(outcome)  # the request has ended, and another has come
+        assert window.prompt, "the engine went on with a request, but not as it had promised"
+        self._runner.conclude(outcome)  # its request was given up, and another has come
         return await self._run(window)
 
     async def _receive(self, spin: float = 0.0) -> Window:

@@ -68,11 +68,16 @@ async def _nap(seconds: float, nudges: int) -> None:
     timer = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
     if timer < 0:
         raise OSError(ctypes.get_errno(), "cannot create a timer")
+
+    def wake() -> None:
+        if not over.done():
+            over.set_result(None)
+
     try:
         with _lock:
             _timers.add(timer)
             _arm(timer, seconds if nudges == _nudges else 0)
-        loop.add_reader(timer, lambda: over.done() or over.set_result(None))
+        loop.add_reader(timer, wake)
         await over
     finally:
         loop.remove_reader(timer)

@@ -1,4 +1,4 @@
-"""The real worker on the CPU device, with a tiny model."""
+"""The real worker, with a tiny model."""
 
 import asyncio
 import os
@@ -6,12 +6,15 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
 
 import strata
 from strata import Engine
+from tests.support import tiny_model
+from tests.support.devices import DEVICES
 from tests.support.engines import children, collect, eventually, ids, is_running
 
 PROMPT = [5, 9, 2, 30, 11]
@@ -54,13 +57,18 @@ async def test_a_killed_or_frozen_worker_is_replaced_by_one_that_gives_the_same_
         assert worker not in children()
 
 
-async def test_a_request_that_was_left_does_not_disturb_the_next(tiny_gguf):
-    async with Engine.open(tiny_gguf, device="cpu") as engine:
+@pytest.mark.parametrize("device", DEVICES)
+async def test_a_request_that_was_left_does_not_disturb_the_next(tmp_path, device):
+    """A card has begun the next step by then."""
+    path = tiny_model.write(tmp_path / "model.gguf", "granitemoe", quant="Q8_0")
+    async with Engine.open(path, device=device) as engine:
         expected = ids(await collect(engine.generate(PROMPT, **SEEDED)))
-        async for event in engine.generate([3] * 70, ignore_eos=True):
-            if isinstance(event, strata.Token):
-                break
-        assert ids(await collect(engine.generate(PROMPT, **SEEDED))) == expected
+        for length, pause in (1, 0), (3, 0), (3, 0.3):
+            async with aclosing(engine.generate([3] * 70, ignore_eos=True)) as stream:
+                for _ in range(1 + length):
+                    await anext(stream)
+            await asyncio.sleep(pause)
+            assert ids(await collect(engine.generate(PROMPT, **SEEDED))) == expected
         assert len(expected) == 8
 
 

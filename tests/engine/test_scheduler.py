@@ -4,7 +4,7 @@ import pytest
 
 from strata import BusyError
 from strata.engine.scheduler import MAX_WAITING, Job, Scheduler
-from strata.worker.messages import PAGE_TOKENS, Choice, Pick, Sampler, Span, Window
+from strata.worker.messages import PAGE_TOKENS, Choice, Pick, Sampler, Span, Window, successor
 
 SAMPLER = Sampler(temperature=0.5, top_logprobs=2)
 
@@ -36,10 +36,27 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
             [Span(0, 40, list(range(40, 64)), 1, [], list(range(33, 40)))],
             [Pick(23, SAMPLER, mask=b"m")],
         ),
-        Window(False, [Span(0, 64, [99], 1, [1], list(range(57, 64)))], [Pick(0, SAMPLER, mask=b"m")]),
+        Window(
+            False, [Span(0, 64, [99], 1, [1], list(range(57, 64)))], [Pick(0, SAMPLER, mask=b"m")], more=1
+        ),
         Window(False, [Span(0, 65, [99], 2, [], [*range(58, 64), 99])], [Pick(0, SAMPLER, mask=b"m")]),
     ]
     assert [step.finish_reason for step in steps] == [None, None, None, "length"]
+
+
+@pytest.mark.parametrize(("stop_at", "unpromised"), [(None, [3, 64, 128]), (70, [3, 64])])
+def test_a_promised_step_is_the_one_that_is_planned(stop_at, unpromised):
+    scheduler = Scheduler(prefill=40, pages=3)
+    scheduler.submit(job(range(3), max_tokens=150, stop_ids=frozenset([stop_at])))
+    promised, surprises = None, []
+    while window := scheduler.plan():
+        assert promised in (None, window)
+        if not promised and not window.prompt:
+            surprises.append(window.spans[0].start)
+        choices = answer(window, window.spans[0].start)
+        scheduler.record(window, choices)
+        promised = successor(window, choices)
+    assert (promised, surprises) == (None, unpromised)
 
 
 def test_chunks_shrink_as_far_as_the_budget_demands_and_no_further():
