@@ -41,18 +41,18 @@ MODELS = {
 }
 
 
-def launched_kernels(card: str) -> set[KernelId]:
-    """Of every window shape, for each model, weight type and KV type. `card` is a770 or b70."""
+def launched_kernels(card: str) -> set[tuple[KernelId, int]]:
+    """With their work-group sizes, for each window shape, model, weight type and KV type."""
     device = open_device(f"sim:{card}")
     target, info = Kernels(device).target, device.info
     device.close()
     room = Room(info.name, info.memory_bytes, info.max_alloc_bytes)
-    kernels: set[KernelId] = set()
+    kernels: set[tuple[KernelId, int]] = set()
     load = Load("", card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
     for file, kv in _workloads():
         plan = make_plan(describe(file, Settings(_CONTEXT, kv=kv)), load, target, room)
         for program in plan.programs.by_shape.values():
-            kernels |= {command.kernel for command in transfers(program) if isinstance(command, Launch)}
+            kernels |= {(part.kernel, part.team) for part in transfers(program) if isinstance(part, Launch)}
     return kernels
 
 

@@ -1,4 +1,7 @@
-"""Strata beside llama.cpp on one machine, taking turns; then a server's start, memory and idle load."""
+"""Strata beside llama.cpp on one machine, on the CPU or on an NVIDIA card.
+
+On the CPU they take turns, and a server's start, memory and idle load follow. On a card each loads once.
+"""
 
 import argparse
 import json
@@ -10,7 +13,9 @@ import sys
 import time
 import urllib.request
 from pathlib import Path
+from typing import Any
 
+from strata.cli.profile import step_line
 from strata.models.registry import describe
 from strata.models.settings import Settings
 from strata.weights.model_file import open_model
@@ -20,11 +25,17 @@ _TIMEOUT = 1800  # seconds for one command
 _TESTS = ("pp512", "tg128")
 _CONTEXT = 4096
 _IDLE_SECONDS = 10
+_STRATA = (sys.executable, "-c", "import sys, strata.cli.main as cli; sys.exit(cli.main())")
+_CARD_GENERATE = 128
+_CARD_BATCHES = (2048, 4096)
 
 
 def _output(*command: object) -> str:
     words = list(map(str, command))
-    return subprocess.run(words, check=True, capture_output=True, text=True, timeout=_TIMEOUT).stdout
+    done = subprocess.run(words, capture_output=True, text=True, timeout=_TIMEOUT)
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
 
 
 def _peer_rates(bench: Path, model: Path, threads: int, flash: list[int]) -> list[float]:
@@ -40,7 +51,7 @@ def _peer_rates(bench: Path, model: Path, threads: int, flash: list[int]) -> lis
 
 def _our_rates(model: Path, threads: int) -> list[float]:
     flags = "--device", "cpu", "--threads", threads, "--repeats", 1, "--json"
-    report = json.loads(_output(_SCRIPTS / "strata", "bench", model, *flags))
+    report = json.loads(_output(*_STRATA, "bench", model, *flags))
     return [test["tokens_per_second"] for test in report["tests"]]
 
 
@@ -54,6 +65,43 @@ def _compare(bench: Path, model: Path, threads: int, rounds: int) -> None:
             f"  {test}: Strata {ours:.1f}, llama.cpp {peer:.1f} tokens/s: "
             f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         )
+
+
+def _compare_on_card(model: Path, options: argparse.Namespace) -> None:
+    depths = ",".join(map(str, dict.fromkeys([0, options.depth])))
+    runs = json.loads(
+        _output(
+            *(options.llama_bench, "-m", model, "-ngl", 99, "-fa", 1, "-r", options.rounds, "-o", "json"),
+            *("-p", options.prompt, "-n", _CARD_GENERATE, "-d", depths),
+            *("-b", max(_CARD_BATCHES), "-ub", ",".join(map(str, _CARD_BATCHES))),
+        )
+    )
+    report = json.loads(
+        _output(
+            *(*_STRATA, "bench", model, "--device", options.device, "--repeats", options.rounds, "--json"),
+            *("--prompt", options.prompt, "--generate", _CARD_GENERATE, "--depth", depths),
+            *("--prefill", options.prefill),
+        )
+    )
+    print(f"{model.name}: Strata on {report['device']}, llama.cpp on {runs[0]['gpu_info'] or 'the CPU'}")
+    if report["expert_slots"] < report["experts"]:
+        print(f"  only {report['expert_slots']} of {report['experts']} experts fit on the card")
+    for test in report["tests"]:
+        peer = max((run for run in runs if _name_of(run) == test["test"]), key=lambda run: run["avg_ts"])
+        ours = test["tokens_per_second"]
+        print(
+            f"  {test['test']}: Strata {ours:.1f}, llama.cpp {peer['avg_ts']:.1f} tokens/s "
+            f"(-ub {peer['n_ubatch']}): {ours / peer['avg_ts']:.2f}x"
+        )
+    for test in report["tests"]:
+        if test["step"]:
+            print(f"  {step_line(test['test'], test['step'])}")
+
+
+def _name_of(run: dict[str, Any]) -> str:
+    """A test of llama-bench, as `strata bench` names it."""
+    name = f"pp{run['n_prompt']}" if run["n_prompt"] else f"tg{run['n_gen']}"
+    return f"{name} @ d{run['n_depth']}" if run["n_depth"] else name
 
 
 def _family(pid: int) -> list[Path]:
@@ -111,11 +159,30 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_bench", type=Path, help="the program, from a native build")
     parser.add_argument("models", type=Path, nargs="*")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--device", default="cpu", help="cpu, or a card such as cuda")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--speed-only", action="store_true")
+    on_cpu, on_card = parser.add_argument_group("on the CPU"), parser.add_argument_group("on a card")
+    own = {
+        True: [
+            on_cpu.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0))),
+            on_cpu.add_argument("--speed-only", action="store_true"),
+        ],
+        False: [
+            on_card.add_argument("--prompt", type=int, default=4096),
+            on_card.add_argument(
+                "--depth", type=int, default=32768, help="of the second decode test; 0 skips it"
+            ),
+            on_card.add_argument("--prefill", default="auto", help="Strata's tokens per chunk"),
+        ],
+    }
     options = parser.parse_args()
+    for flag in own[options.device != "cpu"]:
+        if getattr(options, flag.dest) != flag.default:
+            parser.error(f"{flag.option_strings[0]} does not apply to --device {options.device}")
     for model in options.models:
+        if options.device != "cpu":
+            _compare_on_card(model, options)
+            continue
         print(f"{model.name}, {options.threads} threads", flush=True)
         _compare(options.llama_bench, model, options.threads, options.rounds)
         if not options.speed_only:

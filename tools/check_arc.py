@@ -1,4 +1,4 @@
-"""Build the GPU modules with Intel's offline compiler for the A770 and the B70, and check the machine code.
+"""Build the GPU modules with Intel's offline compiler for the A770, B580 and B70, and check the code.
 
     python -m tools.check_arc [--verbose] [NAME ...]
 
@@ -6,6 +6,7 @@ Nothing is run: this shows that a module builds and what it became, not that it 
 """
 
 import argparse
+import math
 import os
 import shutil
 import sys
@@ -24,7 +25,10 @@ from tools import toolchain
 from tools.arc_compiler import CACHE, Compiled, CompileError, compile_module
 from tools.arc_workloads import launched_kernels
 
-CHIPS = {"a770": "dg2-g10", "b70": "bmg-g31"}
+CHIPS = {"a770": "dg2-g10", "b580": "bmg-g21", "b70": "bmg-g31"}
+# The impersonated card with the same limits on a kernel, and so the same plans.
+_TWINS = {"a770": "a770", "b580": "b70", "b70": "b70"}
+_USUAL_REGISTERS = 128
 
 # The exceptions are listed, so that a new source is held to every rule.
 _RUN_ONLY_AT_LOAD = ("pack",)
@@ -37,6 +41,7 @@ class Build:
     constants: tuple[int, ...]
     card: str
     kernels: frozenset[str] = frozenset()  # those launched with these constants; none means all
+    teams: frozenset[tuple[str, int]] = frozenset()  # the work-group sizes that each is launched with
 
     def __str__(self) -> str:
         return f"{self.path.stem}{list(self.constants) or ''} on {CHIPS[self.card]}"
@@ -50,21 +55,27 @@ class Report:
 
 def builds(paths: Sequence[Path]) -> Iterator[Build]:
     """Each module with every set of constants that a card is given, or else with its defaults."""
-    launched = {card: launched_kernels(card) for card in CHIPS}
-    used_anywhere = {kernel.module for kernels in launched.values() for kernel in kernels}
+    launched = {twin: launched_kernels(twin) for twin in set(_TWINS.values())}
+    used_anywhere = {kernel.module for kernels in launched.values() for kernel, _ in kernels}
     for path in paths:
-        for card in CHIPS:
-            variants: defaultdict[tuple[int, ...], set[str]] = defaultdict(set)
-            for kernel in launched[card]:
+        for card, twin in _TWINS.items():
+            variants: defaultdict[tuple[int, ...], set[tuple[str, int]]] = defaultdict(set)
+            for kernel, team in launched[twin]:
                 if kernel.module == path.stem:
-                    variants[kernel.constants].add(kernel.name)
-            yield from (Build(path, key, card, frozenset(variants[key])) for key in sorted(variants))
-            if path.stem not in used_anywhere:
+                    variants[kernel.constants].add((kernel.name, team))
+            for constants, teams in sorted(variants.items()):
+                yield Build(path, constants, card, frozenset(name for name, _ in teams), frozenset(teams))
+            if path.stem not in used_anywhere and path.stem.endswith(
+                (".gpu", f".xmx{CARDS[twin].xmx_width}")
+            ):
                 yield Build(path, (), card)
 
 
 def check(build: Build, cache: Path = CACHE) -> Report:
     spirv = build.path.read_bytes()
+    reflection, card = Reflection(spirv), CARDS[_TWINS[build.card]]
+    if reflection.uses_fp64:
+        return Report(faults=[f"{build}: uses fp64, which the A770 lacks: write constants as floats"])
     try:
         compiled = compile_module(
             spirv,
@@ -76,15 +87,17 @@ def check(build: Build, cache: Path = CACHE) -> Report:
     except CompileError as error:
         return Report(faults=[f"{build}: {error}"])
     report = Report()
-    for name, signature in Reflection(spirv).kernels.items():
+    for name, signature in reflection.kernels.items():
         if name in build.kernels or not build.kernels:
             report.kernels[name] = compiled[name]
-            found = _faults(build.path.stem, signature, compiled[name], CARDS[build.card])
+            teams = [team for kernel, team in build.teams if kernel == name]
+            team = max([math.prod(signature.group_size or ()), *teams])
+            found = _faults(build.path.stem, signature, compiled[name], card, team)
             report.faults += [f"{build}: {name} {fault}" for fault in found]
     return report
 
 
-def _faults(module: str, signature: Signature, code: Compiled, card: Card) -> Iterator[str]:
+def _faults(module: str, signature: Signature, code: Compiled, card: Card, team: int) -> Iterator[str]:
     source, *variant = module.split(".")
     if source not in _RUN_ONLY_AT_LOAD:
         if code.spill_bytes:
@@ -97,8 +110,13 @@ def _faults(module: str, signature: Signature, code: Compiled, card: Card) -> It
         yield f"has sub-groups of {code.width}, not the {signature.sub_group_size} that it requires"
     if code.local_bytes > card.local_memory_bytes:
         yield f"needs {code.local_bytes} bytes of local memory, and the card has {card.local_memory_bytes}"
+    largest = card.max_group_size // (2 if code.registers > _USUAL_REGISTERS else 1)
+    if team > largest:
+        yield f"has work-groups of {team}, and with {code.registers} registers the card takes {largest}"
     if signature.uses_xmx and not code.opcodes["dpas"]:
         yield f"asks for XMX and has no dpas: this card needs sub-groups of {card.xmx_width}"
+    elif "xmx" in module and not code.opcodes["dpas"]:
+        yield "is in an xmx module and has no dpas: move it to another source"
     quantised = any(part.upper() in BY_NAME and BY_NAME[part.upper()].block_weights > 1 for part in variant)
     multiplies = quantised and source not in _DECODE_WITHOUT_MULTIPLYING
     if multiplies and not code.opcodes["dp4a"] + code.opcodes["dpas"]:

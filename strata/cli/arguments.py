@@ -96,12 +96,13 @@ def _add_bench_flags(parser: _Parser) -> None:
     for flag, least, default, meaning in [
         ("--prompt", 0, 512, "tokens in the prompt test; 0 skips it"),
         ("--generate", 0, 128, "tokens in the decode test; 0 skips it"),
-        ("--depth", 0, 0, "tokens in the context before the decode test"),
         ("--repeats", 1, 5, "timed runs of each test"),
         ("--seed", 0, 0, "chooses the random token ids"),
     ]:
         text = f"{meaning} (default: {default})"
         parser.add_argument(flag, type=_integer(least), default=default, metavar="N", help=text)
+    meaning = "tokens in the context before the decode test, which runs for each (default: 0)"
+    parser.add_argument("--depth", type=_counts, default=[0], metavar="N[,N...]", help=meaning)
     parser.add_argument("--profile", action="store_true", help="also time every kernel, in one more run")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     _add_engine_flags(parser, default_context="what the tests need")
@@ -146,6 +147,10 @@ def _integer(least: int, most: float = math.inf) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _counts(text: str) -> list[int]:
+    return [*map(_integer(0), text.split(","))]
 
 
 def _count_or_auto(text: str) -> int | str:

@@ -50,9 +50,10 @@ def _tests(args: argparse.Namespace) -> list[_Test]:
     if args.prompt:
         tests.append(_Test(f"pp{args.prompt}", args.prompt, 0))
     if args.generate:
-        name = f"tg{args.generate} @ d{args.depth}" if args.depth else f"tg{args.generate}"
-        tests.append(_Test(name, max(args.depth, 1), args.generate))
-    elif args.depth:
+        for depth in args.depth:
+            name = f"tg{args.generate} @ d{depth}" if depth else f"tg{args.generate}"
+            tests.append(_Test(name, max(depth, 1), args.generate))
+    elif any(args.depth):
         raise strata.OptionError("--depth applies to the decode test, which --generate 0 skips")
     if not tests:
         raise strata.OptionError("--prompt and --generate are both 0; give one of them a length")
@@ -123,7 +124,7 @@ def _table(report: dict[str, Any]) -> str:
     for test in report["tests"]:
         deviation = "" if test["deviation"] is None else f" +- {test['deviation']:.2f}"
         lines.append(f"{test['test']:<20}{test['tokens_per_second']:>10.2f}{deviation}")
-    lines += [step_line(test["step"]) for test in report["tests"] if test["step"]]
+    lines += [step_line(test["test"], test["step"]) for test in report["tests"] if test["step"]]
     for test in report["tests"]:
         if test["profile"]:
             lines += ["", *kernel_table(test["test"], test["profile"])]

@@ -58,9 +58,9 @@ def kernel_profile(windows: Sequence[strata.WindowTiming]) -> dict[str, Any]:
     }
 
 
-def step_line(step: dict[str, Any]) -> str:
+def step_line(test: str, step: dict[str, Any]) -> str:
     line = (
-        f"a decode step: {step['launches']:.0f} launches, {step['device_seconds'] * 1e6:,.0f} us on the "
+        f"{test}, per step: {step['launches']:.0f} launches, {step['device_seconds'] * 1e6:,.0f} us on the "
         f"device, {step['stalled_seconds'] * 1e6:,.0f} us stalled within it"
     )
     if step["host_seconds"] is None:

@@ -30,7 +30,7 @@ async def seconds(device: Device, kernels: Kernels, commands: Sequence[Command])
     """The median time of the commands, by the device's clock. Memory without contents gets noise."""
     await kernels.build(command.kernel for command in transfers(commands) if isinstance(command, Launch))
     # Any two or four of these bytes are a small, normal float.
-    noise = np.random.default_rng(0).integers(0x28, 0x38, _NOISE_BYTES, np.uint8).tobytes()
+    noise = np.random.default_rng(0).integers(0x28, 0x38, _NOISE_BYTES // 16, np.uint8).tobytes() * 16
     sources: dict[bytes, Storage] = {}
     fills = []
     for storage in storages(commands):

@@ -14,7 +14,7 @@ from tools.check_arc import CHIPS, Build, builds, check
 
 pytestmark = pytest.mark.toolchain
 
-GPU_MODULES = sorted(SPIRV_DIR.glob("*.gpu.spv"))
+GPU_MODULES = sorted([*SPIRV_DIR.glob("*.gpu.spv"), *SPIRV_DIR.glob("*.xmx*.spv")])
 
 
 def check_arc(*arguments):
@@ -24,16 +24,17 @@ def check_arc(*arguments):
 
 @pytest.fixture
 def faults(tmp_path):
-    def of(source, card, *kernels, name=None):
+    def of(source, card, *kernels, name=None, team=1):
         path = tmp_path / f"{name or source}.spv"
         shutil.copy(KERNELS / f"{source}.spv", path)
-        return "\n".join(check(Build(path, (), card, frozenset(kernels)), tmp_path / "cache").faults)
+        build = Build(path, (), card, frozenset(kernels), frozenset((kernel, team) for kernel in kernels))
+        return "\n".join(check(build, tmp_path / "cache").faults)
 
     return of
 
 
 @pytest.mark.timeout(1200)
-def test_every_gpu_module_builds_for_both_cards_without_a_fault():
+def test_every_gpu_module_builds_for_every_card_without_a_fault():
     done = check_arc()
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -41,6 +42,9 @@ def test_every_gpu_module_builds_for_both_cards_without_a_fault():
 def test_every_module_is_built_and_with_the_head_sizes_of_real_models():
     every = list(builds(GPU_MODULES))
     assert {build.path for build in every} == set(GPU_MODULES)
+    forms = {(build.card, build.path.suffixes[-2]) for build in every if "xmx" in build.path.name}
+    assert forms == {("a770", ".xmx8"), ("b580", ".xmx16"), ("b70", ".xmx16")}
+    assert max(team for build in every for _, team in build.teams) >= 256
     for card in CHIPS:
         attention = [build for build in every if build.card == card and "attention" in build.path.name]
         assert {build.constants[:2] for build in attention} == {(64, 2), (128, 8), (256, 12)}
@@ -50,6 +54,7 @@ def test_a_name_chooses_modules():
     done = check_arc("--verbose", "embed.q8_0")
     assert re.findall(r"^(\S+) on (\S+):", done.stdout, re.M) == [
         ("embed.q8_0.gpu", "dg2-g10"),
+        ("embed.q8_0.gpu", "bmg-g21"),
         ("embed.q8_0.gpu", "bmg-g31"),
     ]
     done = check_arc("nothing")
@@ -82,9 +87,32 @@ def test_xmx_of_the_wrong_width_is_a_fault_although_it_builds(faults):
     assert "tile asks for XMX and has no dpas" in faults("xmx_16", "a770")
 
 
+@pytest.mark.parametrize("card", CHIPS)
+def test_dp4a_is_not_enough_in_an_xmx_module(faults, card):
+    assert "in an xmx module and has no dpas" in faults(
+        "gpu_shape", card, "dot_rows", name="product_xmx.q4_k.xmx16"
+    )
+
+
+@pytest.mark.parametrize("card", CHIPS)
+def test_work_groups_are_held_to_the_card_and_to_half_with_large_registers(faults, card):
+    def too_large(team, name):
+        return f"has work-groups of {team}," in faults("basic", card, "scale", name=name, team=team)
+
+    assert [too_large(team, "rowwise.gpu") for team in (1024, 1025)] == [False, True]
+    assert [too_large(team, "product_xmx.f16.xmx16") for team in (512, 513)] == [False, True]
+
+
+@pytest.mark.parametrize("card", CHIPS)
+def test_fp64_is_a_fault_even_where_the_card_has_it(faults, card):
+    assert "uses fp64" in faults("fp64", card)
+
+
 def test_local_memory_is_held_to_the_card(faults):
     assert "local memory" not in faults("gpu_shape", "b70", "local_128k")
     assert "needs 131072 bytes of local memory" in faults("gpu_shape", "a770", "local_128k")
+    for card in ("b580", "b70"):
+        assert re.search("local memory|SLM", faults("gpu_shape", card, "local_129k"))
 
 
 @pytest.mark.parametrize("card", CHIPS)

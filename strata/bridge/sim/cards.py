@@ -18,6 +18,7 @@ class Card:
     copy_fill_pattern: int  # the widest that the copy engine takes, in bytes
     xmx_width: int
     fp64: bool
+    max_group_size: int = 1024
 
     def properties(self, host: Properties) -> Properties:
         """What the card reports, when `host` really runs its kernels."""
@@ -32,7 +33,7 @@ class Card:
             memory_bytes=memory,
             max_alloc_bytes=self.max_alloc_bytes or memory,
             sub_group_sizes=self.sub_group_sizes,
-            max_group_size=1024,
+            max_group_size=self.max_group_size,
             local_memory_bytes=self.local_memory_bytes,
             compute_units=32,
             queue_groups=(
