@@ -4,6 +4,7 @@ A prompt needs 16 scattered rows for each token. A thread and a system call for 
 than the card that waits for them.
 """
 
+import contextlib
 import ctypes
 import errno
 import mmap
@@ -22,7 +23,7 @@ _BUFFER_BYTES = 4 << 20
 # Rows this close share a read: a drive takes about as long over one more request as over these bytes.
 _GAP_BYTES = 16 << 10
 _RUN_BYTES = 256 << 10  # the rows of one read start within one such stretch of the file
-_SECTOR = 512
+_PAGE = mmap.PAGESIZE
 
 _SETUP, _DESTROY, _GET_EVENTS, _SUBMIT = 206, 207, 208, 209  # system calls of x86-64; libc has no wrappers
 # struct iocb, with all other fields zero for a read, and struct io_event.
@@ -43,16 +44,17 @@ _syscall.argtypes = [ctypes.c_long] * 6
 
 
 class Scatterer:
-    """Reads rows of `nbytes` from one file, in whole sectors as O_DIRECT demands. For one thread at a time.
+    """Reads rows of `nbytes` from one file, in whole pages as O_DIRECT demands. For one thread at a time.
 
     Either call `read`, or else `start`, then `wait` until it is true, then `rows`.
     """
 
     def __init__(self, file: int, nbytes: int) -> None:
         self._nbytes = nbytes
-        self._room = (nbytes // mmap.PAGESIZE + 2) * mmap.PAGESIZE  # for a lone row's sectors
-        self._pages = mmap.mmap(-1, max(_BUFFER_BYTES, DEPTH * self._room))
-        self._unit = _smallest_read(file, memoryview(self._pages))
+        self._room = (nbytes // _PAGE + 2) * _PAGE  # for a lone row's pages
+        self._pages = mmap.mmap(-1, max(_BUFFER_BYTES, DEPTH * self._room), flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a long read into huge pages is one segment to the drive
+            self._pages.madvise(mmap.MADV_HUGEPAGE)
         self._windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(self._pages, np.uint8), nbytes)
         self._requests, self._events = np.zeros(DEPTH, _REQUEST), np.zeros(DEPTH, _EVENT)
         self._requests["index"], self._requests["file"] = np.arange(DEPTH), file
@@ -81,9 +83,9 @@ class Scatterer:
         """For any number of rising offsets. Nothing is in flight when it returns or raises."""
         apart = (np.diff(offsets) > _GAP_BYTES) | (np.diff(offsets // _RUN_BYTES) > 0)
         firsts = np.flatnonzero(np.concatenate([[True], apart, [True]]))  # each read's first row, and the end
-        starts = offsets[firsts[:-1]] // self._unit * self._unit
+        starts = offsets[firsts[:-1]] // _PAGE * _PAGE
         needed = offsets[firsts[1:] - 1] + self._nbytes - starts
-        places = np.concatenate([[0], np.cumsum(needed + -needed % mmap.PAGESIZE)])
+        places = np.concatenate([[0], np.cumsum(needed + -needed % _PAGE)])
         within = offsets + np.repeat(places[:-1] - starts, np.diff(firsts))
         first = 0
         while first < len(starts):
@@ -100,8 +102,8 @@ class Scatterer:
         """
         self._lone = offsets
         for index, offset in enumerate(offsets):
-            skip, place = offset % self._unit, self._pages_at + index * self._room
-            size = (skip + self._nbytes + self._unit - 1) // self._unit * self._unit
+            skip, place = offset % _PAGE, self._pages_at + index * self._room
+            size = (skip + self._nbytes + _PAGE - 1) // _PAGE * _PAGE
             _RANGE.pack_into(
                 self._request_bytes, index * _REQUEST.itemsize + _RANGE_AT, place, size, offset - skip
             )
@@ -119,14 +121,14 @@ class Scatterer:
 
     def rows(self) -> list[bytes]:
         for index, _, result, _ in _OUTCOME.iter_unpack(self._event_bytes[: self._sent * _EVENT.itemsize]):
-            _check(result, self._lone[index] % self._unit + self._nbytes)
-        places = (index * self._room + offset % self._unit for index, offset in enumerate(self._lone))
+            _check(result, self._lone[index] % _PAGE + self._nbytes)
+        places = (index * self._room + offset % _PAGE for index, offset in enumerate(self._lone))
         return [self._pages[place : place + self._nbytes] for place in places]
 
     def _read_batch(self, starts: Offsets, needed: Offsets, places: Offsets) -> None:
         requests, events = self._requests[: len(starts)], self._events[: len(starts)]
         requests["offset"], requests["address"] = starts, self._pages_at + places
-        requests["nbytes"] = needed + -needed % self._unit
+        requests["nbytes"] = needed + -needed % _PAGE
         try:
             self._send(len(starts))
         finally:
@@ -148,15 +150,6 @@ def _check(result: int, needed: int) -> None:
         raise OSError(-result, os.strerror(-result))
     if result < needed:
         raise EOFError
-
-
-def _smallest_read(file: int, pages: memoryview) -> int:
-    """Most drives take reads of one old-style sector, and are quicker over them."""
-    try:
-        os.preadv(file, [pages[:_SECTOR]], _SECTOR)
-    except OSError:
-        return mmap.PAGESIZE
-    return _SECTOR
 
 
 def _call(number: int, a: int, b: int = 0, c: int = 0, d: int = 0, e: int = 0) -> int:

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import anyio
+import anyio.lowlevel
 import numpy as np
 
 from strata.ops.ngrams import NgramTable
@@ -83,17 +84,22 @@ class NgramFeed:
         numbers = np.concatenate([self._table.rows_for(span.earlier, span.tokens) for span in spans]).ravel()
         rows = np.frombuffer(target, np.uint8).reshape(-1, self._table.rows.row_bytes)[: len(numbers)]
         count.cast("I")[0] = len(numbers)
-        rows[:] = self._cache.get(numbers)
         absent, filled = self._cache.absent(numbers), anyio.Event()
+        rows[~absent] = self._cache.get(numbers[~absent])
 
         async def work() -> None:
             if absent.any():
-                rows[absent] = await self._read(numbers[absent], progress)
+                distinct, places = np.unique(numbers[absent], return_inverse=True)
+                read = await self._read(distinct, progress)
+                rows[absent] = read[places]
                 filled.set()
+                await anyio.lowlevel.checkpoint()  # the device gets its work first
+                self._cache.put(distinct, read)
             for span in spans:
                 if span.upcoming:
                     ahead = self._table.rows_for([*span.earlier, *span.tokens], span.upcoming).ravel()
-                    await self._read(ahead[self._cache.absent(ahead)], progress)
+                    ahead = np.unique(ahead[self._cache.absent(ahead)])
+                    self._cache.put(ahead, await self._read(ahead, progress))
 
         if not absent.any():
             filled.set()
@@ -101,13 +107,11 @@ class NgramFeed:
             tasks.start_soon(work)
             yield filled
 
-    async def _read(self, numbers: Numbers, progress: Callable[[], None]) -> Bytes:
+    async def _read(self, rising: Numbers, progress: Callable[[], None]) -> Bytes:
         slab = self._table.rows
-        distinct, places = np.unique(numbers, return_inverse=True)
-        offsets = slab.offset + distinct * slab.row_bytes
-        rows = await self._reader.gather(slab.path, offsets, slab.row_bytes, progress)
-        self._cache.put(distinct, rows)
-        return rows[places]
+        return await self._reader.gather(
+            slab.path, slab.offset + rising * slab.row_bytes, slab.row_bytes, progress
+        )
 
 
 def texts_of(spans: Sequence[Span]) -> list[list[int]]:

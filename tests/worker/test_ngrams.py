@@ -128,8 +128,7 @@ async def test_a_burst_that_never_lands_ends_at_the_deadline(stored, monkeypatch
 
 
 @pytest.mark.parametrize("count", [1, 300, 700, 9000])
-@pytest.mark.parametrize("sector", [512, 4096])
-async def test_sparse_and_dense_rows_are_gathered_in_few_reads(tmp_path, monkeypatch, count, sector):
+async def test_sparse_and_dense_rows_are_gathered_in_few_reads(tmp_path, monkeypatch, count):
     rng, path = np.random.default_rng(count), tmp_path / "table"
     data = rng.integers(0, 256, (200_000, ROW_BYTES), np.uint8)
     path.write_bytes(data.tobytes())
@@ -138,7 +137,6 @@ async def test_sparse_and_dense_rows_are_gathered_in_few_reads(tmp_path, monkeyp
         [],
         scattered.Scatterer._read_batch,
     )
-    monkeypatch.setattr(scattered, "_SECTOR", sector)
     monkeypatch.setattr(
         scattered.Scatterer, "_read_batch", lambda *args: reads.extend(args[1]) or submit(*args)
     )
