@@ -155,6 +155,31 @@ async def test_null_and_float_arguments_and_submissions_in_order(device):
     assert np.array_equal(result, 5 * ones)
 
 
+@pytest.mark.parametrize("overlap", ["0", "1"])
+async def test_a_barrier_orders_everything_before_it_however_unequal_the_launches(card, monkeypatch, overlap):
+    """Each round is a long launch, a short one beside it, and then one that needs the long one's end."""
+    monkeypatch.setenv("STRATA_CUDA_OVERLAP", overlap)
+    device, rounds, rows = open_device("cuda"), 20, 1 << 14
+    data = np.random.default_rng(2).random((rows, 8 * SPAN), np.float32)
+    order = np.roll(np.arange(rows, dtype=np.uint32), 1)
+    (table, result), (chosen, _), (live, _) = (host(device, v) for v in (data, order, np.uint32([rows])))
+    x, y, beside, still = (device.alloc(data.nbytes, name) for name in ("x", "y", "beside", "still"))
+    gather = device.load_module(ROWWISE.read_bytes(), {}).kernel("gather")
+    commands = device.compute.new_list("rounds")
+    commands.copy(x, table)
+    commands.fill(still)
+    for _ in range(rounds):
+        commands.barrier()
+        commands.launch(gather, (rows, 1, 1), TEAM, [y, x, chosen, live, 8])
+        commands.launch(gather, (1, 1, 1), TEAM, [beside, still, chosen, live, 8])
+        x, y = y, x
+    commands.barrier()
+    commands.copy(table, x)
+    await run(device.compute, commands)
+    assert np.array_equal(result, np.roll(data, rounds, axis=0))
+    device.close()
+
+
 async def test_an_event_shows_mid_list_and_holds_the_other_queue(device):
     (source, given), (target, result) = (host(device, np.zeros(1 << 20, np.uint8)) for _ in range(2))
     staged = device.alloc(source.nbytes, "staged")

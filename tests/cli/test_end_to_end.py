@@ -20,9 +20,11 @@ def test_a_one_shot_run_gives_the_reference_ids(tmp_path):
     assert result.stdout == f"output  : {' '.join(map(str, case['greedy']))}\n", result.stderr
 
 
-def test_the_server_agrees_with_a_one_shot_run_and_with_itself(tiny_gguf, tokens):
-    once = commands.run(commands.STRATA_SERVE, tiny_gguf, "--device", "cpu", "--tokens-file", tokens)
+def test_the_server_agrees_with_a_one_shot_run_and_with_itself(tiny_gguf, tokens, tmp_path):
+    flags = ["--device", "cpu", "--tokens-file", tokens, "--stats-json", tmp_path / "stats"]
+    once = commands.run(commands.STRATA_SERVE, tiny_gguf, *flags)
     assert once.returncode == 0, once.stderr
+    assert {"embed.f16/embed", "sample/choose"} < set(json.loads((tmp_path / "stats").read_text())["kernels"])
     with (
         commands.start(commands.STRATA_SERVE, tiny_gguf, "--device", "cpu", "--port", 0) as server,
         server.client() as client,
@@ -49,8 +51,14 @@ def test_the_server_agrees_with_a_one_shot_run_and_with_itself(tiny_gguf, tokens
 
 
 def test_bench_runs_both_tests(tiny_gguf):
-    flags = ["--device", "cpu", "--prompt", 20, "--generate", 5, "--depth", 70, "--repeats", 2, "--json"]
-    result = commands.run(commands.STRATA, "bench", tiny_gguf, *flags)
+    flags = ["--device", "cpu", "--prompt", 20, "--generate", 5, "--depth", "0,70", "--repeats", 2, "--json"]
+    result = commands.run(commands.STRATA, "bench", tiny_gguf, *flags, "--profile")
     assert result.returncode == 0, result.stderr
     tests = json.loads(result.stdout)["tests"]
-    assert [(test["test"], len(test["samples"])) for test in tests] == [("pp20", 2), ("tg5 @ d70", 2)]
+    assert [(test["test"], len(test["samples"])) for test in tests] == [
+        ("pp20", 2),
+        ("tg5", 2),
+        ("tg5 @ d70", 2),
+    ]
+    assert [test["profile"]["windows"] for test in tests] == [1, 5, 5]
+    assert sum(row["launches"] for row in tests[1]["profile"]["kernels"]) == tests[1]["step"]["launches"]

@@ -81,6 +81,14 @@ async def test_every_client_gets_an_answer_amid_faults_and_cancels(tiny_gguf, wo
     assert outcomes["done"] > 30 and outcomes["left"] > 30
 
 
+async def test_a_beat_from_a_step_that_nobody_asked_for_is_no_fault(tiny_gguf, workers):
+    workers.rewrite(Script(fault="beat", at="idle"))
+    async with Engine.open(tiny_gguf) as engine:
+        await asyncio.sleep(0.2)
+        assert ids(await collect(engine.generate([1], max_tokens=1))) == [7]
+    assert len(workers.pids()) == 1
+
+
 async def test_beats_keep_a_slow_window_alive(tiny_gguf, workers):
     workers.rewrite(Script(delay=1.5, beats=30))
     async with Engine.open(tiny_gguf, window_timeout=0.5) as engine:

@@ -30,7 +30,7 @@ class Script(msgspec.Struct, kw_only=True):
     tokens: list[int] = msgspec.field(default_factory=lambda: [7])
     delay: float = 0.0  # seconds per window
     beats: int = 0  # sent during that delay
-    # "stall", "chatter" (a stall that logs), "exit", "garbage", "hold" (until `workers.release()`),
+    # "stall", "chatter" (a stall that logs), "beat", "exit", "garbage", "hold" (until `workers.release()`),
     # or the name of an error class to report
     fault: str | None = None
     at: int | str = 0  # this worker's window number, from 0; or "load"; or "idle", just after loading
@@ -88,6 +88,9 @@ def _misbehave(fault, folder, connection, channel):
             if fault == "chatter":
                 channel.send(messages.Note(10, "still here"))
             time.sleep(0.02)
+    elif fault == "beat":
+        channel.send(messages.Beat(0))
+        return
     elif fault == "exit":
         print("scripted last words", file=sys.stderr)
     elif fault == "garbage":

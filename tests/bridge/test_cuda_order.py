@@ -1,0 +1,97 @@
+"""How the CUDA bridge orders and times kernels. The card itself is needed only by test_cuda.py."""
+
+import re
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from strata.bridge import cuda_chores
+from strata.bridge.backend import Allocation, Barrier, Copy, Launch, Span
+from strata.bridge.cuda_chain import Chain, KernelNode
+from strata.bridge.cuda_entry import adapt
+
+PTX = b"""
+.version 7.5
+.target sm_80
+.func helper() { ret; }
+.entry plain(.param .u64 p) .maxntid 64, 1, 1
+{
+    { ld.global.nc.v2.u32 {%r1, %r2}, [%rd1]; }
+    ret;
+}
+.entry marked()
+{
+    prefetch.global.L2 [%rd1];
+    // await inputs
+    st.global.u32 [%rd1], %r1;
+    ret;
+}
+"""
+EVENT = SimpleNamespace(address=64)
+
+
+def launch(name, timer=None):
+    return Launch("program", SimpleNamespace(name=name), (1, 1, 1), (1, 1, 1), (), 0, timer)
+
+
+def copy(nbytes, source=0):
+    memory = Allocation(0, 1 << 30, host=False)
+    return Copy(Span(memory, 1 << 29, nbytes), Span(memory, source, nbytes))
+
+
+def outline(ptx):
+    words = rb"\.entry \w+|griddepcontrol\.\w+|(?:ld|st|prefetch)\.global(?:\.nc)?|globaltimer|ret;"
+    return b" ".join(re.findall(words, ptx)).decode().replace("griddepcontrol.", "").split(" .entry ")
+
+
+def test_a_kernel_waits_before_it_touches_memory_and_before_it_returns():
+    adapted = adapt(PTX, overlap=True)
+    assert outline(adapted) == [
+        "ret;",
+        "plain launch_dependents wait launch_dependents globaltimer ld.global wait ret;",
+        "marked launch_dependents prefetch.global wait launch_dependents globaltimer st.global "
+        "wait globaltimer ret;",
+    ]
+    assert b".version 7.8\n.target sm_90" in adapted
+
+
+def test_without_overlap_a_kernel_only_notes_the_time():
+    adapted = adapt(PTX, overlap=False)
+    assert outline(adapted)[1:] == [
+        "plain globaltimer ld.global.nc ret;",
+        "marked globaltimer prefetch.global st.global ret;",
+    ]
+    assert b".version 7.5\n.target sm_80" in adapted
+
+
+@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's ptxas")
+@pytest.mark.parametrize("overlap", [False, True])
+def test_the_bridge_s_own_kernels_assemble(tmp_path, overlap):
+    (tmp_path / "own.ptx").write_bytes(adapt(cuda_chores.PTX, overlap))
+    subprocess.run(["ptxas", "-arch", "sm_90", "own.ptx"], cwd=tmp_path, check=True, timeout=60)
+
+
+def nodes(chain):
+    return [(n.name, n.ordered, n.tick) if isinstance(n, KernelNode) else type(n) for n in chain.nodes]
+
+
+def test_only_a_kernel_after_a_barrier_is_ordered_and_small_jobs_become_kernels():
+    commands = [copy(64), launch("a"), Barrier(None), launch("b"), launch("c"), Barrier(EVENT), launch("d")]
+    assert nodes(Chain([*commands, copy(1 << 20), copy(64, source=2)], compute=True)) == [
+        *(("copy", True, None), ("a", False, None), ("b", True, None), ("c", False, None)),
+        *(("signal", True, None), ("d", True, None), Copy, Copy),
+    ]
+    assert nodes(Chain([copy(64), Barrier(EVENT)], compute=False)) == [Copy, Barrier]
+
+
+def test_a_launch_is_timed_until_the_next_kernel_can_begin_and_no_copy_counts_for_it():
+    commands = [Barrier(None, "start"), launch("a", "A"), launch("b", "B"), copy(1 << 20), launch("c")]
+    chain = Chain([*commands, Barrier(None, "end")], compute=True)
+    chain.end_with_report(0, 0)
+    assert nodes(chain) == [
+        *(("a", True, 0), ("b", True, 1), ("nothing", True, 2), Copy),
+        *(("c", False, None), ("report", True, 3)),
+    ]
+    assert chain.timers == [("start", 0, 0), ("A", 0, 1), ("B", 1, 2), ("end", 3, 3)]
