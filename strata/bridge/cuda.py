@@ -10,6 +10,7 @@ from strata._paths import SPIRV_DIR
 from strata.bridge.backend import Allocation, Command, Properties, QueueGroup, ZeError
 from strata.bridge.cuda_api import Cuda
 from strata.bridge.cuda_entry import adapt
+from strata.bridge.cuda_folding import fold_constants
 from strata.bridge.cuda_program import CudaProgram, compile_ptx, read_twin, specialise, twins_digest
 from strata.bridge.cuda_replay import CudaEvent, CudaQueue, CudaRecording, CudaTimer, Recorder, Word
 from strata.ze import bindings as ze
@@ -86,7 +87,7 @@ class CudaBackend:
         _mappings.pop(allocation.address, None)
 
     def build(self, spirv: bytes, constants: Mapping[int, int]) -> CudaProgram:
-        ptx = specialise(read_twin(SPIRV_DIR, spirv), constants)
+        ptx = fold_constants(specialise(read_twin(SPIRV_DIR, spirv), constants))
         return self.load(compile_ptx(self._cuda, adapt(ptx, self._overlap)))
 
     def load(self, binary: bytes) -> CudaProgram:

@@ -10,10 +10,11 @@ from typing import Any
 from strata.bridge.backend import BuildError, ZeError
 from strata.bridge.cuda_api import Cuda
 from strata.bridge.cuda_entry import adapt
+from strata.bridge.cuda_folding import fold_constants
 
 _CONSTANT = re.compile(rb"/\*constant (\d+)\*/ [^;]+")  # see CONSTANT in target_ptx.h
 _LOG_BYTES = 2048
-_SAMPLE = b".entry a() {\nld.global.nc\nret;} .entry b() {// await inputs\nret;}"
+_SAMPLE = b".entry a() {\nmov.u32 %r1, 1;\nld.global.nc\nret;} .entry b() {// await inputs\nret;}"
 
 
 def read_twin(folder: Path, spirv: bytes) -> bytes:
@@ -26,7 +27,7 @@ def read_twin(folder: Path, spirv: bytes) -> bytes:
 
 def twins_digest(folder: Path, overlap: bool) -> str:
     """A twin, or how it is adapted, can change while its SPIR-V does not. Compiled code depends on both."""
-    digest = hashlib.sha256(adapt(_SAMPLE, overlap))
+    digest = hashlib.sha256(adapt(fold_constants(_SAMPLE), overlap))
     for path in sorted(folder.glob("*.ptx")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
