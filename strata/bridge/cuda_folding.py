@@ -1,7 +1,8 @@
 """Works out the integers that follow from a PTX module's specialisation constants.
 
 NVIDIA's compiler does so only up to the first division. What depends on a quotient stays a variable
-there, with its branches, its divisions and the registers of code that never runs.
+there, with its branches, its divisions and the registers of code that never runs. Nor does it turn a
+division by a constant into something cheaper.
 """
 
 import operator
@@ -61,11 +62,25 @@ def _fold_function(text: str) -> str:
                 known[target] = value % (1 << bits)
                 lines[number] = f"\tmov.{'pred' if bits == 1 else f'b{bits}'} {target}, {known[target]};"
                 del waiting[number]
-    for number, match in waiting.items():  # only a literal divisor becomes a shift or a product
-        head, _, divisor = match[0].rpartition(",")
-        if match[1] in ("div", "rem") and (value := known.get(divisor.strip().rstrip(";"))):
-            lines[number] = f"{head}, {value};"
+    for number, match in waiting.items():
+        name, kind, target, operands = match.groups()
+        dividend, _, divisor = map(str.strip, operands.partition(","))
+        if name in ("div", "rem") and kind[0] == "u" and known.get(divisor):
+            lines[number] = _divided(name, int(kind[1:]), target, dividend, known[divisor]) or match[0]
     return "\n".join(lines)
+
+
+def _divided(name: str, bits: int, target: str, dividend: str, divisor: int) -> str | None:
+    """An unsigned `div` or `rem` as a shift or a product."""
+    if divisor.bit_count() == 1:
+        operation, operand = ("shr.u", divisor.bit_length() - 1) if name == "div" else ("and.b", divisor - 1)
+        return f"\t{operation}{bits} {target}, {dividend}, {operand};"
+    if bits != 32:
+        return None
+    # A reciprocal of 64 bits, rounded up, is exact for every dividend of 32.
+    wide = f"cvt.u64.u32 wide, {dividend}; mul.hi.u64 wide, wide, {2**64 // divisor + 1};"
+    rest = f" mad.lo.s32 {target}, {target}, {2**32 - divisor}, {dividend};" if name == "rem" else ""
+    return f"\t{{ .reg .u64 wide; {wide} cvt.u32.u64 {target}, wide;{rest} }}"
 
 
 def _value(name: str, kind: str, operands: str, known: dict[str, int]) -> int | None:

@@ -14,7 +14,7 @@ from strata.bridge.cuda_folding import fold_constants
 
 _CONSTANT = re.compile(rb"/\*constant (\d+)\*/ [^;]+")  # see CONSTANT in target_ptx.h
 _LOG_BYTES = 2048
-_SAMPLE = b".entry a() {\nmov.u32 %r1, 1;\nld.global.nc\nret;} .entry b() {// await inputs\nret;}"
+_SAMPLE = b".entry a() {\nmov.u32 %r1, 3;\nld.global.nc\nret;} .entry b() {// await inputs\nret;}"
 
 
 def read_twin(folder: Path, spirv: bytes) -> bytes:

@@ -1,5 +1,7 @@
 """The expected values follow the PTX manual's definitions."""
 
+import re
+
 import pytest
 
 from strata.bridge.cuda_folding import fold_constants
@@ -13,7 +15,6 @@ def last_line(*lines):
     ("instruction", "expected"),
     [
         ("div.u32 %r9, %r1, 5;", "mov.b32 %r9, 2;"),
-        ("rem.u32 %r9, %r8, %r1;", "rem.u32 %r9, %r8, 12;"),
         ("add.s32 %r9, %r1, -13;", "mov.b32 %r9, 4294967295;"),
         ("mad.lo.s32 %r9, %r1, %r2, 100;", "mov.b32 %r9, 76;"),
         ("mul.wide.u32 %rd1, %r2, 2;", "mov.b64 %rd1, 8589934588;"),
@@ -47,3 +48,14 @@ def test_an_instruction_on_known_operands(instruction, expected):
 )
 def test_a_register_that_is_written_twice_or_in_another_kernel_is_unknown(other):
     assert last_line("mov.u32 %r1, 3;", other, "add.s32 %r2, %r1, 1;") == "add.s32 %r2, %r1, 1;"
+
+
+def test_dividing_by_a_known_number():
+    assert last_line("mov.u32 %r1, 8;", "div.u32 %r3, %r2, %r1;") == "shr.u32 %r3, %r2, 3;"
+    assert last_line("mov.u32 %r1, 8;", "rem.u32 %r3, %r2, %r1;") == "and.b32 %r3, %r2, 7;"
+    assert last_line("mov.u32 %r1, 8;", "div.s32 %r3, %r2, %r1;") == "div.s32 %r3, %r2, %r1;"
+    for divisor in (3, 7, 12, 2**32 - 1):
+        line = last_line(f"mov.u32 %r1, {divisor};", "rem.u32 %r3, %r2, %r1;")
+        reciprocal, factor = map(int, re.findall(r" (\d+)[,;]", line))
+        for dividend in (0, divisor - 1, divisor, (2**32 - 1) // divisor * divisor - 1, 2**32 - 1):
+            assert ((dividend * reciprocal >> 64) * factor + dividend) % 2**32 == dividend % divisor
