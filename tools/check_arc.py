@@ -32,7 +32,7 @@ _USUAL_REGISTERS = 128
 
 # The exceptions are listed, so that a new source is held to every rule.
 _RUN_ONLY_AT_LOAD = ("pack",)
-_DECODE_WITHOUT_MULTIPLYING = ("embed",)
+_DECODE_TO_FLOATS = ("embed", "mixer_fused")  # the one multiplies nothing, and the other keeps float inputs
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def _faults(module: str, signature: Signature, code: Compiled, card: Card, team:
     elif "xmx" in module and not code.opcodes["dpas"]:
         yield "is in an xmx module and has no dpas: move it to another source"
     quantised = any(part.upper() in BY_NAME and BY_NAME[part.upper()].block_weights > 1 for part in variant)
-    multiplies = quantised and source not in _DECODE_WITHOUT_MULTIPLYING
+    multiplies = quantised and source not in _DECODE_TO_FLOATS
     if multiplies and not code.opcodes["dp4a"] + code.opcodes["dpas"]:
         yield "multiplies quantised weights with neither dp4a nor dpas"
 

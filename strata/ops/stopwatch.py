@@ -18,7 +18,9 @@ _NOISE_BYTES = 16 << 20
 _REPEATS = 5
 _COPY_BYTES = 256 << 20  # more than caches hold; twice this fits in the memory that a plan leaves free
 _COPY_WIDTH = 1 << 18  # floats
-_CARD_PASSES = 8  # so that filling and draining a card's cache counts for little
+# A briefer copy is repeated, so that its start and the draining of the cache count for little.
+_BRIEF_SECONDS = 2e-3
+_PASSES = 8
 
 
 def numbers(values: Sequence[int]) -> Region:
@@ -63,5 +65,7 @@ async def copy_rate(device: Device, kernels: Kernels) -> float:
     source = Storage("copied", _COPY_BYTES, Kind.STATE).at()
     target = gather(step, Rows(source, _COPY_WIDTH, _COPY_WIDTH), numbers(range(rows))).floats
     ways: list[list[Command]] = [step.commands, [Copy(target, source)]]
-    passes = 1 if kernels.target.cpu else _CARD_PASSES
-    return 2 * passes * _COPY_BYTES / min([await seconds(device, kernels, way * passes) for way in ways])
+    quickest = min([await seconds(device, kernels, way) for way in ways])
+    if quickest < _BRIEF_SECONDS:
+        quickest = min([await seconds(device, kernels, way * _PASSES) for way in ways]) / _PASSES
+    return 2 * _COPY_BYTES / quickest
