@@ -46,8 +46,7 @@ INLINE Share unmixed(Share y) {
     FORMS, global const float *sums, global const float2 *stats,                                   \
         global const float *gates, global const Row *rows, global const uint *live, uint heads,    \
         uint splits, uint kept, uint border, uint shared_stretch, uint stretch, uint gate_stride
-#define USED_SPLITS(position)                                                                      \
-    SMALLER(splits, divide_up(seen_from(position, kept), position < border ? shared_stretch : stretch))
+#define ROW_STRETCH(position) (position < border ? shared_stretch : stretch)
 
 INLINE Share gates_of(global const float *gates, uint gate_stride, uint span) {
     Share gate = {0};
@@ -66,7 +65,8 @@ INLINE Share finished(Share y, float total, bool gated, Share gate) {
 // Grid: (rows, teams per row).
 TEAM_KERNEL void merge(MERGE_PARAMETERS) {
     if (GRID(0) >= *live) return;
-    uint used = USED_SPLITS(rows[GRID(0)].position), spans = heads * (SIZE / SPAN);
+    uint position = rows[GRID(0)].position, spans = heads * (SIZE / SPAN);
+    uint used = SMALLER(splits, divide_up(seen_from(position, kept), ROW_STRETCH(position)));
     sums += (ulong)GRID(0) * splits * spans * SPAN;
     stats += GRID(0) * splits * heads;
     EACH_SPAN(span, mine, spans, GRID(1), GRID_SIZE(1)) {
@@ -95,7 +95,8 @@ TEAM_KERNEL void merge_wide(MERGE_PARAMETERS) {
     local Vec parts[TEAM];
     local float totals[TEAM_SPANS];
     if (GRID(0) >= *live) return;
-    uint used = USED_SPLITS(rows[GRID(0)].position), spans = GRID_SIZE(1), span = GRID(1);
+    uint position = rows[GRID(0)].position, spans = GRID_SIZE(1), span = GRID(1);
+    uint covered = SMALLER(splits * ROW_STRETCH(position), seen_from(position, kept));
     sums += (ulong)GRID(0) * splits * spans * SPAN;
     stats += GRID(0) * splits * heads + span / (SIZE / SPAN);
 
@@ -104,8 +105,9 @@ TEAM_KERNEL void merge_wide(MERGE_PARAMETERS) {
     Vec sum[MAX_SPLITS / TEAM_SPANS];
     EACH_SPLIT(j) {
         uint s = j * TEAM_SPANS + MEMBER / SPAN_LANES;
-        stat[j] = s < used ? stats[s * heads] : (float2)(-FLT_MAX, 0);
-        sum[j] = s < used ? CONST_VECS(sums)[vec_of(s * spans + span, 0)] : 0;
+        bool used = s * ROW_STRETCH(position) < covered;
+        stat[j] = used ? stats[s * heads] : (float2)(-FLT_MAX, 0);
+        sum[j] = used ? CONST_VECS(sums)[vec_of(s * spans + span, 0)] : 0;
     }
     float top = -FLT_MAX, total = 0;
     EACH_SPLIT(j) top = LARGER(top, stat[j].x);

@@ -1,17 +1,19 @@
 // A GPU's attention for single rows. A team takes a row's queries of one KV head through stretches of
 // cells. It asks for all of a stretch's keys and values at once, and they pass through local memory.
 #pragma once
+#include "attention_fetch.h"
 #include "budget_gpu.h"
-#include "cache_pieces.h"
 
 #define MOST_QUERIES 12
 #define QUERIES divide_up(GROUP, divide_up(GROUP, MOST_QUERIES))  // of a team
-#define PADDED (SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : 256)
-#define HELD 4  // neighbouring cells of which a member fetches one piece
-#define PIECES (PADDED / PIECE)
+#define HELD 4
 #define STRETCH (HELD * TEAM / PIECES)
 #define MAX_STRETCH 128
 #define PITCH (PIECES + 1)  // odd, so that neighbouring cells lie in different banks
+
+// With registers to spare, each stretch is fetched during the one before. In decode, a selection is so
+// short that a team has only one.
+#define AHEAD (ROOMY && RATIO == 0)
 
 #define SLICE 4           // pieces of a key that a member scores
 #define SOFTMAX_LANES 16  // of a query
@@ -30,35 +32,8 @@ typedef struct {
     float fades[MOST_QUERIES];
 } Stage;
 
-#define SCATTERED (RATIO % HELD != 0)  // otherwise a member's cells lie in a row
-
-INLINE uint held_entry(ATTEND_PARAMETERS, uint table, uint index, uint seen) {
-    index = index < seen ? index : 0;
-    uint cell = RATIO ? selected_cell(selection, kept, GRID(2), index) : paged_cell(pages, table, index);
-    return entry_of(cell, GRID(0) / splits, kv_heads);
-}
-
-// The entries of a member's cells, or of the first. Those that the row does not see are not to be read.
-INLINE uint4 held_entries(ATTEND_PARAMETERS, uint table, uint start, uint seen) {
-    uint4 entries = 0;
-    EACH(j, HELD, SCATTERED ? HELD : 1)
-        entries[j] = held_entry(ATTEND_ARGUMENTS, table, start + MEMBER / PIECES * HELD + j, seen);
-    return entries;
-}
-
-// Cells past the first `filled` may hold anything, NaN included, so zeros stand for them.
-INLINE void fetch(uint4 *held, global const uchar *cache, uint bits, uint4 entries, uint filled) {
-    UNROLL for (uint j = 0; j < HELD; j++) {
-        uint entry = SCATTERED ? entries[j] : entries[0], skipped = SCATTERED ? 0 : j * (SIZE / PIECE);
-        held[j] = 0;
-        if (MEMBER / PIECES * HELD + j < filled && MEMBER % PIECES < SIZE / PIECE)
-            held[j] = piece_of(cache, bits, SIZE, entry, skipped + MEMBER % PIECES);
-    }
-}
-
 INLINE void put(local Stage *stage, uint4 *held) {
-    UNROLL for (uint j = 0; j < HELD; j++)
-        stage->pieces[(MEMBER / PIECES * HELD + j) * PITCH + MEMBER % PIECES] = held[j];
+    EACH_HELD(j, HELD) stage->pieces[held_cell(HELD, j) * PITCH + MEMBER % PIECES] = held[j];
 }
 
 INLINE void score_slices(local Stage *stage) {
@@ -144,14 +119,14 @@ TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     float4 q[MOST_QUERIES * MAX_SIZE / 4 / TEAM];
     EACH_QUERY_VEC(j) q[j] = own[SMALLER(j * TEAM + MEMBER, count * (SIZE / 4) - 1)];
 
-    // With registers to spare, each stretch is fetched during the one before.
-    uint start = split * STRETCH, step = splits * STRETCH;
-    uint4 entries = held_entries(ATTEND_ARGUMENTS, row.table, start, seen);
-    uint4 held_keys[HELD], held_values[HELD];
-    if (ROOMY) {
-        fetch(held_keys, keys, KEY_BITS, entries, seen - start);
-        fetch(held_values, values, VALUE_BITS, entries, seen - start);
-        entries = held_entries(ATTEND_ARGUMENTS, row.table, start + step, seen);
+    uint start = split * STRETCH, step = splits * STRETCH, entries[MAX_HELD] = {0};
+    uint4 held_keys[MAX_HELD], held_values[MAX_HELD];
+#define FIND_ENTRIES(start) find_entries(ATTEND_ARGUMENTS, entries, HELD, RATIO, row.table, start, seen)
+    FIND_ENTRIES(start);
+    if (AHEAD) {
+        fetch(held_keys, keys, KEY_BITS, entries, HELD, RATIO, seen - start);
+        fetch(held_values, values, VALUE_BITS, entries, HELD, RATIO, seen - start);
+        FIND_ENTRIES(start + step);
     }
     EACH_QUERY_VEC(j) stage.queries[j * TEAM + MEMBER] = q[j];
 
@@ -159,17 +134,18 @@ TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     float4 output[4] = {0};
     for (; start < seen; start += step) {
         uint filled = seen - start, next_filled = filled - SMALLER(filled, step);
-        if (!ROOMY) fetch(held_keys, keys, KEY_BITS, entries, filled);
+        if (!AHEAD) fetch(held_keys, keys, KEY_BITS, entries, HELD, RATIO, filled);
+        if (ROOMY && !AHEAD) fetch(held_values, values, VALUE_BITS, entries, HELD, RATIO, filled);
         team_sync();
         put(&stage, held_keys);
-        if (ROOMY) fetch(held_keys, keys, KEY_BITS, entries, next_filled);
+        if (AHEAD) fetch(held_keys, keys, KEY_BITS, entries, HELD, RATIO, next_filled);
         team_sync();
         score_slices(&stage);
-        if (!ROOMY) fetch(held_values, values, VALUE_BITS, entries, filled);
+        if (!ROOMY) fetch(held_values, values, VALUE_BITS, entries, HELD, RATIO, filled);
         team_sync();
         put(&stage, held_values);
-        if (ROOMY) fetch(held_values, values, VALUE_BITS, entries, next_filled);
-        entries = held_entries(ATTEND_ARGUMENTS, row.table, start + (ROOMY ? 2 : 1) * step, seen);
+        if (AHEAD) fetch(held_values, values, VALUE_BITS, entries, HELD, RATIO, next_filled);
+        FIND_ENTRIES(start + (AHEAD ? 2 : 1) * step);
         stat = weigh(&stage, stat, filled);
         team_sync();
         add_values(&stage, output);

@@ -6,13 +6,15 @@
 
 #define PIECE 8
 
-// `i` may run on into the next entries of the page.
-INLINE uint4 piece_of(global const uchar *cache, uint bits, uint size, uint entry, uint i) {
-    global const uchar *start = cache + codes_start(bits, size, entry);
-    if (bits == 16) return ((global const uint4 *)start)[i];
+// Piece `i` of the entry that lies `skipped` after `entry`, in the same page.
+INLINE uint4 piece_of(global const uchar *cache, uint bits, uint size, uint entry, uint skipped, uint i) {
+    uint run = scale_run(bits, size), at = bits == 4 ? i / 4 * 16 + i % 2 * 8 : i * bits;
+    // The skip comes last, where it is an instruction's constant offset.
+    global const uchar *start = cache + codes_start(bits, size, entry) + at + skipped * (size * bits / 8);
+    if (bits == 16) return *(global const uint4 *)start;
     global const ushort *scales = (global const ushort *)(cache + scales_start(bits, size, entry));
-    uint scale = scales[i * PIECE / scale_run(bits, size)];
-    uint2 codes = ((global const uint2 *)start)[bits == 8 ? i : i / 4 * 2 + i % 2];
+    uint scale = (scales + i * PIECE / run)[skipped * (size / run)];
+    uint2 codes = *(global const uint2 *)start;
     codes = bits == 8 ? codes ^ 0x80808080u : (codes >> i / 2 % 2 * 4 & 0x0f0f0f0fu) + 0x78787878u;
     return (uint4)(codes.x, scale, codes.y, scale);
 }

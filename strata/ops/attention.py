@@ -19,8 +19,6 @@ _TILE_QUERIES = 16
 _CPU_DECODE_TEAMS = 16  # fixed, so that results do not depend on the number of threads
 _MAX_SPLITS = 32
 _MAX_WIDE_SPLITS = 160  # that merge_wide takes
-_GPU_ROW_QUERIES = 12  # that a team of attend_rows takes
-_GPU_STRETCH_VALUES = 8192  # of the keys that it reads at a time
 _NO_BORDER = 0xFFFFFFFF
 
 
@@ -68,6 +66,18 @@ class Selection:
     cells: Region  # uint32 [rows][kept + 1]: the first of each block
     ratio: int
     kept: int
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    """The queries of a team and the cells that it takes at a time, as its source has them."""
+
+    source: str
+    shared_queries: int  # in attend_prompt
+    shared_stretch: int
+    queries: int  # in attend_rows
+    stretch: int
+    constants: tuple[int, ...] = ()
 
 
 class Cache:
@@ -144,21 +154,20 @@ def attend(
     constants = heads.size, heads.group, ratio, *cache.bits
     # Until there are more blocks than are kept, a prompt's rows see everything and share its reading.
     border = 0 if not step.prompt else (kept + 1) * ratio - 1 if selection else _NO_BORDER
+    tiling = _tiling(step, heads)
     grids = {}
     if border:
-        grids["attend_prompt"] = [divide_up(min(step.rows, border) * heads.group, _TILE_QUERIES)]
+        grids["attend_prompt"] = [divide_up(min(step.rows, border) * heads.group, tiling.shared_queries)]
     if border != _NO_BORDER:
-        together = _TILE_QUERIES if step.target.cpu else _GPU_ROW_QUERIES
-        grids["attend_rows"] = [divide_up(heads.group, together), step.rows]
+        grids["attend_rows"] = [divide_up(heads.group, tiling.queries), step.rows]
 
-    stretch = PAGE if step.target.cpu else _GPU_STRETCH_VALUES // _padded(heads.size)
     wide = not (step.target.cpu or step.prompt)
-    splits = _wide_splits(step, heads, selection, stretch) if wide else _splits(step, heads)
+    splits = _wide_splits(step, heads, selection, tiling) if wide else _splits(step, heads, tiling)
     sums = step.scratch("attention sums", 4 * step.rows * splits * queries.width)
     stats = step.scratch("attention stats", 8 * step.rows * splits * heads.count)
     for name, grid in grids.items():
         step.launch(
-            step.target.kernel("attention", name, *constants),
+            step.target.kernel(tiling.source, name, *constants, *tiling.constants),
             [heads.kv_count * splits, *grid],
             [sums, stats],
             [queries.floats, cache.keys.at(), cache.values.at(), places.pages, cells, places.rows, step.live],
@@ -171,9 +180,22 @@ def attend(
         [step.rows, y.spans if wide else teams_per_row(step, y.spans)],
         y.forms,
         [sums, stats, gated.floats.skip(4 * heads.size) if gated else None, places.rows, step.live],
-        *(heads.count, splits, kept, border, PAGE, stretch, gated.stride if gated else 0),
+        *(heads.count, splits, kept, border, tiling.shared_stretch, tiling.stretch),
+        gated.stride if gated else 0,
     )
     return y
+
+
+def _tiling(step: Step, heads: Heads) -> _Tiling:
+    if step.target.cpu:
+        return _Tiling("attention", _TILE_QUERIES, PAGE, _TILE_QUERIES, PAGE)
+    padded = max(64, 1 << (heads.size - 1).bit_length())
+    if not (step.prompt and step.target.trusts("attention_xmx")):
+        return _Tiling("attention", _TILE_QUERIES, PAGE, 12, 8192 // padded)
+    # As many tiles of queries as registers hold. A narrow sub-group has the fewest of those.
+    tiles = 4 if padded <= (64 if step.target.xmx == 8 else 128) else 2
+    stretch = 32 if padded == 256 else 64
+    return _Tiling("attention_xmx", tiles * _TILE_QUERIES, stretch, _TILE_QUERIES, stretch, (tiles,))
 
 
 def _cache_traffic(step: Step, cache: Cache, selection: Selection | None, shared: bool, tokens: int) -> int:
@@ -182,19 +204,17 @@ def _cache_traffic(step: Step, cache: Cache, selection: Selection | None, shared
     return (1 if shared else step.rows) * seen * cache.token_bytes
 
 
-def _splits(step: Step, heads: Heads) -> int:
+def _splits(step: Step, heads: Heads, tiling: _Tiling) -> int:
     """Teams that share a row's pages. They fix the order of a sum, so in decode the rows must not count."""
     cpu_teams = 1 if step.prompt else _CPU_DECODE_TEAMS
     wanted = cpu_teams if step.target.cpu else 2 * step.target.units
-    tiles = divide_up(step.rows * heads.group, _TILE_QUERIES) if step.prompt else 1
+    tiles = divide_up(step.rows * heads.group, tiling.shared_queries) if step.prompt else 1
     return min(_MAX_SPLITS, divide_up(wanted, heads.kv_count * tiles))
 
 
-def _wide_splits(step: Step, heads: Heads, selection: Selection | None, stretch: int) -> int:
+def _wide_splits(step: Step, heads: Heads, selection: Selection | None, tiling: _Tiling) -> int:
     """A GPU's decode has two teams to a unit, so that one computes while the other waits for memory."""
     splits = min(_MAX_WIDE_SPLITS, max(1, 2 * step.target.units // heads.kv_count))
-    return min(splits, divide_up((selection.kept + 1) * selection.ratio, stretch)) if selection else splits
-
-
-def _padded(size: int) -> int:
-    return max(64, 1 << (size - 1).bit_length())
+    if not selection:
+        return splits
+    return min(splits, divide_up((selection.kept + 1) * selection.ratio, tiling.stretch))

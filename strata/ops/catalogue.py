@@ -19,6 +19,7 @@ PACKING_QUIRKS = {"Q3_K": _LONE_LAST, "Q6_K": _LONE_LAST, "Q2_0": _TWO_BIT_RUNS}
 # GPU_TEAM of each source. A product's team depends on its matrix, up to this size.
 _GPU_TEAMS = {
     "attention": 256,
+    "attention_xmx": 128,
     "convolution": 64,
     "delta": 256,
     "delta_fused": 256,

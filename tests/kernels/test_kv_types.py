@@ -17,7 +17,7 @@ from strata.ops.attention import (
 )
 from strata.ops.records import PAGE, ROW
 from strata.worker.messages import KV_TYPES
-from tests.support.attention import attention, hadamard, turn
+from tests.support.attention import attention, fp16_bound, hadamard, turn
 from tests.support.rig import error, given, given_rows
 
 FLASH_NEXT = Heads(24, 2, 256, 1 / 16)
@@ -62,7 +62,10 @@ def check_rounding(stored, steps, exact, bits, run):
     [("int8", Heads(4, 2, 96, 0.1), 0), ("q4_0", Heads(18, 1, 192, 0.1), 8), ("k8v4", FLASH_NEXT, 4)],
     ids=["int8", "q4_0", "k8v4"],
 )
-async def test_storing_and_attending(rig, rng, kv, heads, ratio):
+@pytest.mark.parametrize("xmx", [False, pytest.param(True, marks=pytest.mark.verify)], ids=["plain", "xmx"])
+async def test_storing_and_attending(rig, rng, kv, heads, ratio, xmx):
+    if xmx and not rig.target.xmx:
+        pytest.skip("it has no matrix engines")
     count, counts = 131, [heads.count, heads.kv_count, heads.kv_count]
     qkv = rng.normal(size=(count, sum(counts), heads.size)) * rng.choice([1, 1, 1, 3], heads.size)
     qkv[5] = 0
@@ -84,7 +87,7 @@ async def test_storing_and_attending(rig, rng, kv, heads, ratio):
         seen[64:] = [np.r_[:64, (at + 1) // ratio * ratio : at + 1] for at in range(64, count)]
     windows, results = [(True, range(65, 73)), (False, range(count - 2, count))], []
     for prompt, positions in windows:
-        window, selection = rig.step(len(positions), prompt=prompt), None
+        window, selection = rig.step(len(positions), prompt=prompt, xmx=xmx), None
         if ratio:
             firsts = [np.resize(cells[seen[at][::ratio]], 64 // ratio + 1) for at in positions]
             selection = Selection(given(firsts, np.uint32), ratio, 64 // ratio)
@@ -108,8 +111,13 @@ async def test_storing_and_attending(rig, rng, kv, heads, ratio):
         )
         unmixed.append(hadamard(stored, mix))
     keys, values = unmixed
-    for actual, (_, positions) in zip(results, windows, strict=True):
-        expected = np.array(
-            [attention(heads.gain * q[at], keys[seen[at]], values[seen[at]]) for at in positions]
-        )
-        assert error(actual.reshape(expected.shape), expected) < 1e-5
+    for actual, (prompt, positions) in zip(results, windows, strict=True):
+        operands = [(heads.gain * q[at], keys[seen[at]], values[seen[at]]) for at in positions]
+        expected = np.array([attention(*each) for each in operands])
+        if not (xmx and prompt):
+            assert error(actual.reshape(expected.shape), expected) < 1e-5
+            continue
+        # The rounding takes place between the transforms, which keep a row's length.
+        mixed = [map(hadamard, each, (mixes[0], *mixes)) for each in operands]
+        bounds = np.linalg.norm([fp16_bound(*each, rounded_cache=True) for each in mixed], axis=1)
+        assert np.all(np.linalg.norm(actual.reshape(expected.shape) - expected, axis=1) < bounds)

@@ -42,3 +42,23 @@ def best_blocks(query, pooled, kept):
     order = np.argsort(-scores, kind="stable")
     gap = scores[order[kept - 1]] - scores[order[kept]] if len(order) > kept else np.inf
     return np.sort(order[:kept]), gap
+
+
+def fp16_bound(query, keys, values, rounded_cache=False):
+    """How far each value of `attention` can move if queries and weights, and maybe the cache, become fp16.
+
+    Scores that move by at most d scale a weight by at most e^d before normalising. The result then moves
+    by the weighted mean of (e^d - 1) * |value - result|, over the least that the total can become.
+    """
+    unit, float32 = 2.0**-11, 1e-5
+    keys, values = (x.astype(np.float64).swapaxes(0, 1) for x in (keys, values))
+    query = query.reshape(len(keys), -1, keys.shape[2])
+    scores = query @ keys.swapaxes(1, 2)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    weights /= weights.sum(axis=-1, keepdims=True)
+    slack = abs(query.astype(np.float16) - query) + rounded_cache * unit * abs(query)
+    moves = slack @ abs(keys).swapaxes(1, 2)
+    scaled = weights * np.expm1(moves)
+    from_scores = scaled @ abs(values) + scaled.sum(axis=-1, keepdims=True) * abs(weights @ values)
+    from_weights = ((1 + rounded_cache) * unit + float32) * ((weights + scaled) @ abs(values))
+    return ((from_scores + from_weights) / (weights * np.exp(-moves)).sum(axis=-1, keepdims=True)).ravel()

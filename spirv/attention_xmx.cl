@@ -1,0 +1,202 @@
+// A prompt's attention on matrix engines. It leaves sums and stats for `merge`, as attention.cl does.
+//
+// A team takes tiles of 16 queries of one KV head through stretches of cells. Queries, weights and
+// quantised keys and values are rounded to fp16. The queries stay in registers; keys and values take
+// turns in local memory, where the scores also go for their softmax, since engines spread them differently.
+#define GPU_TEAM 128
+#include "attention_fetch.h"
+#include "budget_gpu.h"
+#include "team.h"
+#include "tile.h"
+
+#define SHARED_TILES CONSTANT(5, 4)  // of queries, in a team of attend_prompt; 4 at most
+#define STRETCH (PADDED == 256 ? 32 : 64)
+#define CELL_TILES (STRETCH / SIDE)
+#define HEAD_TILES (PADDED / SIDE)
+#define HELD (STRETCH * PIECES / TEAM)
+#define SCORE_PITCH (STRETCH + 8)  // rows start in different banks
+#define WEIGHT_GAIN 4096           // keeps small weights out of fp16's subnormals
+
+// Peers are the sub-groups that have the same tile of queries. They share the cells when they score,
+// and also parts of the head if they outnumber the cells' tiles. Then they share the head's values.
+#define SUB_GROUPS (TEAM / SUB_GROUP)
+#define OWN_TILE (SUB_GROUP_ID % tiles)
+#define PEER (SUB_GROUP_ID / tiles)
+#define PEERS (SUB_GROUPS / tiles)
+#define PARTS divide_up(PEERS, CELL_TILES)
+#define MAX_LEFTS (SUB_GROUP / 2)
+#define EACH_LEFT(j) EACH(j, MAX_LEFTS, HEAD_TILES / PARTS)
+#define LEFT_TILE(j) (j * PARTS + PEER / CELL_TILES)
+#define MAX_OUTPUTS (32 / SUB_GROUPS)
+#define EACH_OUTPUT(j) EACH(j, MAX_OUTPUTS, divide_up(HEAD_TILES, PEERS))
+#define OUTPUT_TILE(j) (j * PEERS + PEER)
+#define QUERY_LANES (TEAM / SIDE / tiles)  // members that share a query's softmax
+#define EACH_FOUR(j) EACH(j, 8, STRETCH / 4 / QUERY_LANES)
+
+// Tiles are set apart a little, so that a member's neighbours write to different banks.
+#define TILE_START(index) ((index) * (sizeof(Tile) / 16) + (SUB_GROUP == 32 ? (index) / 2 : 2 * (index)))
+
+typedef struct {
+    local uint4 *heads;   // tiles [16 queries or cells][HEAD_TILES]
+    local float *scores;  // [part][query][SCORE_PITCH]
+    local Tile *weights;  // [16 queries][CELL_TILES]
+    local float *fades;   // by query
+} Stage;
+
+#define STAGE(name, most_tiles)                                                                    \
+    local uint4 heads[TILE_START(32)];                                                             \
+    local float4 scores[LARGER(most_tiles * SIDE * 72, SUB_GROUPS / 2 * SIDE * 40) / 4];           \
+    local Tile weights[most_tiles * 4];                                                            \
+    local float fades[most_tiles * SIDE];                                                          \
+    Stage name = {heads, (local float *)scores, weights, fades}
+
+INLINE local Tile *head_tile(Stage stage, uint down, uint across) {
+    return (local Tile *)(stage.heads + (uint)TILE_START(down * HEAD_TILES + across));
+}
+
+INLINE local uint4 *head_piece(Stage stage, uint row) {
+    return tile_eight(head_tile(stage, row / SIDE, MEMBER % PIECES / 2), row % SIDE, MEMBER % 2);
+}
+
+INLINE uint2 halves_of(float4 v) { return (uint2)(half_pair(v.lo), half_pair(v.hi)); }
+
+INLINE void put(Stage stage, uint4 *held, uint bits) {
+    EACH_HELD(j, HELD) {
+        uint4 piece = held[j];
+        if (bits < 16)
+            piece = (uint4)(halves_of(quad_values(piece.lo, bits)), halves_of(quad_values(piece.hi, bits)));
+        *head_piece(stage, held_cell(HELD, j)) = piece;
+    }
+}
+
+INLINE void score(Stage stage, Left *lefts, uint tiles) {
+    local float *own = stage.scores + (PEER / CELL_TILES * tiles + OWN_TILE) * SIDE * SCORE_PITCH;
+    ACROSS_LANES_LOOP for (uint turn = 0; turn < divide_up(CELL_TILES, PEERS); turn++) {
+        uint cells = turn * PEERS + PEER % CELL_TILES;
+        Sums sums = {0};
+        EACH_LEFT(j) multiply_tiles(&sums, lefts[j], load_right(head_tile(stage, cells, LEFT_TILE(j))));
+        EACH_SUM(i) own[sum_row(i) * SCORE_PITCH + cells * SIDE + sum_column(i)] = sums.at[i];
+    }
+}
+
+// Turns scores into weights; the member's query sees the stretch's first `reach` cells. `stat` is that
+// query's largest score, and this member's part of its total.
+INLINE float2 weigh(Stage stage, float2 stat, int reach, uint tiles) {
+    uint query = MEMBER / QUERY_LANES, lane = MEMBER % QUERY_LANES;
+    local const float4 *own = (local const float4 *)(stage.scores + query * SCORE_PITCH) + lane;
+    float4 scores[8], highest = stat.x;
+    EACH_FOUR(j) {
+        float4 four = own[j * QUERY_LANES];
+        EACH(part, SUB_GROUPS / 2 - 1, PARTS - 1)
+            four += own[(part + 1) * tiles * SIDE * SCORE_PITCH / 4 + j * QUERY_LANES];
+        scores[j] = as_int4(4 * (j * QUERY_LANES + lane) + IOTA) < reach ? four : -INFINITY;
+        highest = LARGER(highest, scores[j]);
+    }
+    float top = max_of(highest);
+    UNROLL for (uint mask = 1; mask < TEAM / SIDE; mask *= 2) if (mask < QUERY_LANES) {
+        float other = exchange(top, mask);
+        top = LARGER(top, other);
+    }
+    float fade = exp(stat.x - top), total = stat.y * fade;
+    EACH_FOUR(j) {
+        float4 weights = WEIGHT_GAIN * exp(scores[j] - top);
+        uint cell = 4 * (j * QUERY_LANES + lane);
+        local Tile *tile = stage.weights + query / SIDE * CELL_TILES + cell / SIDE;
+        *(local uint2 *)tile_value(tile, query % SIDE, cell % SIDE) = halves_of(weights);
+        total += sum_of(weights);
+    }
+    if (lane == 0) stage.fades[query] = fade;
+    return (float2)(top, total);
+}
+
+INLINE void add_values(Stage stage, Sums *output, uint tiles) {
+    EACH_SUM(i) {
+        float fade = stage.fades[OWN_TILE * SIDE + sum_row(i)];
+        EACH_OUTPUT(j) output[j].at[i] *= fade;
+    }
+    ACROSS_LANES_LOOP for (uint cells = 0; cells < CELL_TILES; cells++) {
+        Left weights = load_left(stage.weights + OWN_TILE * CELL_TILES + cells);
+        EACH_OUTPUT(j) {
+            Right values = load_right_across(head_tile(stage, cells, OUTPUT_TILE(j) % HEAD_TILES));
+            multiply_tiles(output + j, weights, values);
+        }
+    }
+}
+
+// Takes queries `first` up to `end` at most. If `selected`, they are of one row.
+INLINE void attend(ATTEND_PARAMETERS, Stage stage, uint tiles, bool selected, uint first, uint end) {
+    uint kv_head = GRID(0) / splits, split = GRID(0) % splits, count = SMALLER(end - first, tiles * SIDE);
+    Row last = rows[(first + count - 1) / GROUP];
+    uint seen = seen_from(last.position, kept), start = split * STRETCH;
+    if (start >= seen) return;
+    uint query = MEMBER / QUERY_LANES, number = first + SMALLER(query, count - 1);
+    uint reach = seen_from(rows[number / GROUP].position, kept), entries[MAX_HELD] = {0};
+    uint4 held[MAX_HELD];
+    find_entries(ATTEND_ARGUMENTS, entries, HELD, selected, last.table, start, seen);
+
+    TIGHT_LOOP for (uint turn = 0; turn < tiles * SIDE * PIECES / TEAM; turn++) {
+        uint row = (turn * TEAM + MEMBER) / PIECES;
+        ulong head = head_index(first + SMALLER(row, count - 1), kv_head, kv_heads, 0, 1);
+        global const Vec *own = CONST_VECS(queries + head * SIZE) + MEMBER % PIECES % (SIZE / PIECE) * 2;
+        uint4 piece = (uint4)(halves_of(own[0]), halves_of(own[1]));
+        *head_piece(stage, row) = MEMBER % PIECES < SIZE / PIECE ? piece : 0;
+    }
+    if (ROOMY) fetch(held, keys, KEY_BITS, entries, HELD, selected, seen - start);
+    team_sync();
+    Left lefts[MAX_LEFTS];
+    EACH_LEFT(j) lefts[j] = load_left(head_tile(stage, OWN_TILE, LEFT_TILE(j)));
+
+    float2 stat = (float2)(-FLT_MAX, 0);
+    Sums output[MAX_OUTPUTS] = {0};
+    // With registers to spare, what comes next is fetched while the last is used.
+    ROLLED while (start < seen) {
+        uint next = start + splits * STRETCH;
+        if (!ROOMY) fetch(held, keys, KEY_BITS, entries, HELD, selected, seen - start);
+        team_sync();
+        put(stage, held, KEY_BITS);
+        if (ROOMY) fetch(held, values, VALUE_BITS, entries, HELD, selected, seen - start);
+        if (ROOMY) find_entries(ATTEND_ARGUMENTS, entries, HELD, selected, last.table, next, seen);
+        team_sync();
+        score(stage, lefts, tiles);
+        if (!ROOMY) fetch(held, values, VALUE_BITS, entries, HELD, selected, seen - start);
+        if (!ROOMY) find_entries(ATTEND_ARGUMENTS, entries, HELD, selected, last.table, next, seen);
+        team_sync();
+        put(stage, held, VALUE_BITS);
+        if (ROOMY) fetch(held, keys, KEY_BITS, entries, HELD, selected, seen - SMALLER(next, seen));
+        stat = weigh(stage, stat, reach - start, tiles);
+        team_sync();
+        add_values(stage, output, tiles);
+        start = next;
+    }
+
+    UNROLL for (uint mask = 1; mask < TEAM / SIDE; mask *= 2)
+        if (mask < QUERY_LANES) stat.y += exchange(stat.y, mask);
+    if (MEMBER % QUERY_LANES == 0 && query < count)
+        stats[head_index(number, kv_head, kv_heads, split, splits)] = stat;
+    EACH_SUM(i) {
+        uint row = OWN_TILE * SIDE + sum_row(i);
+        global float *own = sums + (ulong)head_index(first + row, kv_head, kv_heads, split, splits) * SIZE;
+        EACH_OUTPUT(j) if (row < count && OUTPUT_TILE(j) < SIZE / SIDE)
+            own[OUTPUT_TILE(j) * SIDE + sum_column(i)] = output[j].at[i];
+    }
+}
+
+// Rows that see all before them. Grid: (KV heads * splits, teams sharing all queries).
+TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
+    STAGE(stage, 4);
+    // The last rows have the most to do, so they start first.
+    uint first = (GRID_SIZE(1) - 1 - GRID(1)) * SHARED_TILES * SIDE;
+    uint end = rows_before(border, rows, *live) * GROUP;
+    if (first < end) attend(ATTEND_ARGUMENTS, stage, SHARED_TILES, false, first, end);
+}
+
+// Rows with a selection each. Grid: (KV heads * splits, tiles of a row's queries, rows).
+TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
+    STAGE(stage, 1);
+    MOST_REGISTERS(168);
+    // Without a RATIO it is never launched, and only this is built: the CPU runtime refuses an empty kernel.
+    if (!RATIO) stats[MEMBER] = NAN;
+    if (GRID(2) >= *live || rows[GRID(2)].position < border) return;
+    uint first = GRID(2) * GROUP;
+    if (RATIO) attend(ATTEND_ARGUMENTS, stage, 1, true, first + GRID(1) * SIDE, first + GROUP);
+}
