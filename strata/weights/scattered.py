@@ -23,6 +23,7 @@ _BUFFER_BYTES = 4 << 20
 # Rows this close share a read: a drive takes about as long over one more request as over these bytes.
 _GAP_BYTES = 16 << 10
 _RUN_BYTES = 256 << 10  # the rows of one read start within one such stretch of the file
+_HANDFUL = 4  # reads in one system call of `start`; the drive sees none of them until it has queued them all
 _PAGE = mmap.PAGESIZE
 
 _SETUP, _DESTROY, _GET_EVENTS, _SUBMIT = 206, 207, 208, 209  # system calls of x86-64; libc has no wrappers
@@ -100,13 +101,15 @@ class Scatterer:
         """For up to DEPTH offsets, in any order. In plain Python: numpy's code has left the caches by the
         time that a decode step ends, and then costs ten microseconds a call.
         """
-        self._lone = offsets
+        self._lone, self._sent, self._ended = offsets, 0, 0
         for index, offset in enumerate(offsets):
             skip, place = offset % _PAGE, self._pages_at + index * self._room
             size = (skip + self._nbytes + _PAGE - 1) // _PAGE * _PAGE
             _RANGE.pack_into(
                 self._request_bytes, index * _REQUEST.itemsize + _RANGE_AT, place, size, offset - skip
             )
+            if (index + 1) % _HANDFUL == 0:
+                self._send(index + 1)
         self._send(len(offsets))
 
     def wait(self, seconds: float) -> bool:
@@ -129,6 +132,7 @@ class Scatterer:
         requests, events = self._requests[: len(starts)], self._events[: len(starts)]
         requests["offset"], requests["address"] = starts, self._pages_at + places
         requests["nbytes"] = needed + -needed % _PAGE
+        self._sent = self._ended = 0
         try:
             self._send(len(starts))
         finally:
@@ -138,7 +142,7 @@ class Scatterer:
             _check(result, needed[index])
 
     def _send(self, count: int) -> None:
-        self._sent = self._ended = 0
+        """Those of the first `count` requests that have not been sent."""
         while self._sent < count:
             self._sent += _call(
                 _SUBMIT, self._context, count - self._sent, self._pointers_at + 8 * self._sent
