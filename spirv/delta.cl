@@ -2,8 +2,6 @@
 // holds one of its lines.
 #include "delta.h"
 
-#define STEPS 16  // rows of a prompt that are solved together
-
 #ifdef CPU
 typedef float16 Line;
 #define LANES 1
@@ -69,19 +67,6 @@ TEAM_KERNEL void recur(global float *restrict output, global float *restrict sta
         }
     }
 }
-
-// Prompts, STEPS rows at a time. With G the running sum of gamma, D_ij = exp(G_i - G_j) for j <= i, and
-// A the part of diag(beta) (K K^T * D) below the diagonal:
-//
-//     U = solve (V - diag(kept) K S);   O = diag(kept) Q S + reach U;   S = kept_last S + K^T diag(left) U
-//
-// What does not depend on S is prepared for all steps at once.
-typedef struct {
-    float solve[STEPS * STEPS];  // (I + A)^-1 diag(beta)
-    float reach[STEPS * STEPS];  // Q K^T * D
-    float kept[STEPS];           // exp(G_i)
-    float left[STEPS];           // exp(G_last - G_i)
-} Steps;
 
 // A member has CHAINS consecutive lines of `count` at a time, from `first` on.
 #define EACH_BATCH(first, count) ROLLED for (uint first = RUN * CHAINS; first < (count); first += RUNS * CHAINS)

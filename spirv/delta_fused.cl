@@ -13,7 +13,8 @@
 // a . b, in every member.
 INLINE float dot_heads(local const Vec *a, local const Vec *b) {
     Vec sum = 0;
-    for (uint i = RUN_LANE; i < VECS; i += 16) sum = fma(a[i], b[i], sum);
+    EACH(i, MAX_SIZE / 64, divide_up(VECS, 16)) if (VECS % 16 == 0 || 16 * i + RUN_LANE < VECS)
+        sum = fma(a[16 * i + RUN_LANE], b[16 * i + RUN_LANE], sum);
     return lanes_sum(sum_of(sum), 16);
 }
 
@@ -31,6 +32,7 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, global 
                          uint output_gate_stride, uint with_silu, float epsilon) {
     local Vec heads[4][MAX_SIZE / VEC];  // q, k, v, and what the norm of the output is multiplied by
     local Vec known[2][MAX_SIZE / VEC], read[2][MAX_SIZE / VEC], changes[MAX_SIZE / VEC], outputs[MAX_SIZE / VEC];
+    allow_registers(128);
     uint head = GRID(0), first = GRID(1), width = (2 * key_heads + GRID_SIZE(0)) * SIZE;
     if (first >= *live || (first && rows[first - 1].table == rows[first].table)) return;
     uint end = first + 1;
@@ -39,23 +41,25 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, global 
     fetch_shared(s, 4 * SIZE * SIZE, MEMBER, TEAM);
     uint part = SMALLER(MEMBER / VECS, 2), own = MEMBER % VECS;
     uint channel = (part == 2 ? 2 * key_heads + head : part * key_heads + head % key_heads) * VECS + own;
-    UNROLL for (uint tap = 0; tap < MAX_TAPS; tap++) {
-        fetch_early(CONST_VECS(tap_weights + SMALLER(tap, taps - 1) * width) + channel);
-        fetch_early(CONST_VECS(ring + ring_index(rows[first], tap, entries, length, width)) + channel);
-    }
     fetch_early(CONST_VECS(norm_weights) + own);
-    await_inputs();
+    float rate = rates[head], bias = biases[head];
 
     ROLLED for (uint row = first; row < end; row++) {
         uint position = rows[row].position;
-        float beta = BETA(row, head), decay = exp(GAMMA(row, head));
+        global Vec *kept = AS_VECS(ring + ring_index(rows[row], 0, entries, length, width));
+        global const Vec *earlier[MAX_TAPS];
+        UNROLL for (uint back = 0; back < MAX_TAPS; back++) {
+            earlier[back] = input_before(qkv, ring, rows, row, back, stride, entries, length, width);
+            if (back) fetch_early(earlier[back] + channel);
+            fetch_early(CONST_VECS(tap_weights + SMALLER(back, taps - 1) * width) + channel);
+        }
+        await_inputs();
+
+        float2 logits = (float2)(gates[row * gate_stride + head], gates[row * gate_stride + gamma_start + head]);
         if (MEMBER < 3 * VECS) {
-            global const Vec *earlier[MAX_TAPS];
-            UNROLL for (uint back = 0; back < MAX_TAPS; back++)
-                earlier[back] = input_before(qkv, ring, rows, row, back, stride, entries, length, width);
+            Vec latest = earlier[0][channel];
             heads[part][own] = convolved(earlier, tap_weights, width, taps, SMALLER(taps, position + 1), channel);
-            if (part == 2 || head < key_heads)
-                AS_VECS(ring + ring_index(rows[row], 0, entries, length, width))[channel] = earlier[0][channel];
+            if (part == 2 || head < key_heads) kept[channel] = latest;
         } else if (MEMBER < 4 * VECS) {
             Vec z = CONST_VECS(output_gate + row * output_gate_stride)[head * VECS + own];
             heads[3][own] = CONST_VECS(norm_weights)[own] * (with_silu ? silu(z) : sigmoid(z));
@@ -78,6 +82,7 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, global 
                 read[RUN % 2][strip * 4 + RUN_LANE] = with_q;
             }
         }
+        float beta = sigmoid(logits.x), decay = exp(rate * softplus(logits.y + bias));
         float q_scale = rsqrt(dot_heads(heads[0], heads[0]) + 1e-6f) * rsqrt((float)SIZE);
         float k_scale = rsqrt(dot_heads(heads[1], heads[1]) + 1e-6f), agreement = dot_heads(heads[0], heads[1]);
         team_sync();

@@ -3,7 +3,7 @@
 
 #define TILE 16
 
-enum { LONE_LAST = 1, TWO_BIT_RUNS = 2 };  // strata/ops/catalogue.py says which types have these quirks
+enum { LONE_LAST = 1, TWO_BIT_RUNS = 2, WIDE = 4 };  // strata/ops/catalogue.py says which types have these
 
 // Exchanges the bits of `mask` with those `distance` above them.
 INLINE uint swap_bits(uint w, uint mask, uint distance) {
@@ -29,10 +29,12 @@ TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restr
         uint keep = present ? ~0u : 0;
         if (lone) lones[item] = in[lone_last ? block_size - 1 : 0] & keep;
         in += lone && !lone_last;
-        global uint *out = interleaved + block * words * TILE + row;
+        global uint *out = interleaved + block * words * TILE;
+        uint wide = quirks & WIDE ? words / 4 * 4 : 0;
         for (uint i = 0; i < words; i++) {
             uint w = (in[2 * i] | (uint)in[2 * i + 1] << 16) & keep;
-            out[i * TILE] = quirks & TWO_BIT_RUNS ? transpose_pairs(w) : w;
+            out[i < wide ? (i / 4 * TILE + row) * 4 + i % 4 : i * TILE + row] =
+                quirks & TWO_BIT_RUNS ? transpose_pairs(w) : w;
         }
     }
 }

@@ -25,6 +25,7 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     }
 #else
     local Partials partials;
+    allow_registers(80);
     uint place = RUN / slices, tile = GRID(0) * team_tiles + place;
     if (!jobs && tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
     await_inputs();
@@ -34,9 +35,9 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
 
     if (tile < tiles) multiply_slice(partials, tile_of(matrix, tile, blocks), blocks, slices, input, starts, count);
     team_sync();
-    if (tile >= tiles) return;
-    for (uint r = RUN % slices; r < count; r += slices)
-        output[(ulong)OUTPUT_ROW(r) * output_stride + tile * TILE + RUN_LANE] =
-            total_of(partials, slices, r, place * TILE + RUN_LANE);
+    uint r = RUN % slices * 4 + RUN_LANE / 4;
+    ROLLED for (; tile < tiles && r < count; r += 4 * slices)
+        AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile * 4 + RUN_LANE % 4] =
+            total_of(partials[r], slices, place * 4 + RUN_LANE % 4);
 #endif
 }

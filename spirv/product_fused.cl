@@ -8,6 +8,7 @@
 // `following` counts the bytes after the matrix that the next launch will read.
 KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint following) {
     local Partials partials;
+    allow_registers(96);
     uint place = RUN / slices, tile = place / 2 * tiles + 2 * GRID(0) + place % 2;
     if (!jobs) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
     await_inputs();
@@ -21,11 +22,8 @@ KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint
     team_sync();
     if (MEMBER >= JOB_ROWS * SPAN_LANES) return;
     uint r = SMALLER(MEMBER / SPAN_LANES, count - 1);
-    Vec gate, up;
-    UNROLL for (uint i = 0; i < VEC; i++) {
-        gate[i] = total_of(partials, slices, r, MEMBER % SPAN_LANES * VEC + i);
-        up[i] = total_of(partials, slices, r, MEMBER % SPAN_LANES * VEC + i + SPAN);
-    }
+    Vec gate = total_of(partials[r], slices, MEMBER % SPAN_LANES);
+    Vec up = total_of(partials[r], slices, MEMBER % SPAN_LANES + SPAN_LANES);
     uint span = OUTPUT_ROW(r) * GRID_SIZE(0) + GRID(0);
     store_span(floats, rounded, halves, span, MEMBER / SPAN_LANES < count, (Share){{silu(gate) * up}});
 }

@@ -1,6 +1,7 @@
 // `product` for prompts, on matrix engines. A team takes 128 rows of the input, in fp16, through 128 rows
 // of the matrix, which it decodes to fp16 a span at a time. Grid: (groups of 8 tiles, jobs).
 #define GPU_TEAM 128
+#include "activations.h"
 #include "jobs.h"
 #include "tile.h"
 #if SUB_GROUP >= 16
@@ -20,10 +21,10 @@
 #define EACH_ACROSS(j) UNROLL for (uint j = 0; j < ACROSS; j++)
 #define EACH_FOURTH(i) UNROLL for (uint i = 0; i < 4; i++)
 
-#ifdef ARC
-#define HALVES_LOOP ROLLED
-#else
-#define HALVES_LOOP UNROLL
+// F16 and F32 weights deserve more than fp16 inputs. So their input is floats, and further passes over each
+// span add what rounding left of the input, and of an F32 weight.
+#ifndef PASSES
+#define PASSES 1
 #endif
 
 // One span of both operands.
@@ -31,8 +32,62 @@ typedef struct {
     Tile inputs[TILES][2], weights[TILES][2];
 } Stage;
 
+// A member's part of a stage: a fourth of four rows of the input, and one row of the matrix.
+typedef struct {
+    uint4 inputs[4], weights[4];
+} Load;
+
+INLINE uint4 rounded_eight(float4 low, float4 high, bool remainder) {
+    if (remainder) low -= from_half(to_half(low)), high -= from_half(to_half(high));
+    return (uint4)(half_pair(low.lo), half_pair(low.hi), half_pair(high.lo), half_pair(high.hi));
+}
+
+// `starts` count eights of values.
+INLINE void load_inputs(Load *load, global const uint4 *input, uint *starts, uint turn) {
+    EACH_FOURTH(i) {
+        uint at = starts[i] + turn / PASSES * 4;
+        if (PASSES == 1) load->inputs[i] = input[at];
+        else load->inputs[i] = rounded_eight(within_half(as_float4(input[2 * at])),
+                                             within_half(as_float4(input[2 * at + 1])), turn % PASSES == 1);
+    }
+}
+
+INLINE void load_weights(Load *load, global const uchar *tile, uint blocks, uint turn) {
+    float4 weights[8];
+    uint span = turn / PASSES;
+    decode_to_floats(weights, block_of(tile, blocks, span / BLOCK_SPANS, RUN_LANE), span % BLOCK_SPANS);
+    EACH_FOURTH(i) load->weights[i] = rounded_eight(weights[2 * i], weights[2 * i + 1], turn % PASSES == 2);
+}
+
 INLINE local uint4 *eight_of(local Tile (*tiles)[2], uint row, uint fourth) {
     return tile_eight(&tiles[row / SIDE][fourth / 2], row % SIDE, fourth % 2);
+}
+
+INLINE void store(local Stage *stage, Load *load) {
+    EACH_FOURTH(i) *eight_of(stage->inputs, i * 32 + MEMBER / 4, MEMBER % 4) = load->inputs[i];
+    EACH_FOURTH(i) *eight_of(stage->weights, MEMBER, i) = load->weights[i];
+    team_sync();
+}
+
+// NVIDIA's compiler weaves the decoding in among the multiplications, if no branch or loop is in the way.
+// An Arc has too few registers for that, and more to gain by skipping the rows that a job lacks.
+#ifdef ARC
+#define WOVEN false
+#define HALVES_LOOP ROLLED
+#else
+#define WOVEN true
+#define HALVES_LOOP UNROLL
+#endif
+
+INLINE void multiply(Sums sums[DOWN][ACROSS], local const Stage *stage, uint count) {
+    HALVES_LOOP for (uint k = 0; k < 2; k++) {
+        Right right[ACROSS];
+        EACH_ACROSS(j) right[j] = load_right(&stage->weights[WEIGHT_TILE(j)][k]);
+        EACH_DOWN(i) if (WOVEN | INPUT_TILE(i) * SIDE < count) {
+            Left left = load_left(&stage->inputs[INPUT_TILE(i)][k]);
+            EACH_ACROSS(j) multiply_tiles(&sums[i][j], left, right[j]);
+        }
+    }
 }
 
 TEAM_KERNEL void product(global float *restrict output, PRODUCT_READS(uint4), PRODUCT_NUMBERS,
@@ -43,42 +98,27 @@ TEAM_KERNEL void product(global float *restrict output, PRODUCT_READS(uint4), PR
     } space;
     local uint output_rows[ROWS];
     TAKE_JOB(ROWS);
-    uint spans = blocks * BLOCK_SPANS;
+    global const uchar *tile = tile_of(matrix, SMALLER(GRID(0) * TILES + RUN, tiles - 1), blocks);
+    uint spans = blocks * BLOCK_SPANS, turns = spans * PASSES, starts[4];
+    fetch_spans(block_of(tile, blocks, 0, 0), 0, SMALLER(spans, 8));
     output_rows[MEMBER] = OUTPUT_ROW(MEMBER);
     team_sync();
-
-    // Four members copy a row's span, and each decodes one row of the matrix.
-    uint starts[4];
     EACH_FOURTH(i) starts[i] = output_rows[i * 32 + MEMBER / 4] / fan_out * spans * 4 + MEMBER % 4;
-    uint tile = GRID(0) * TILES + RUN;
-    global const uchar *bytes = tile_of(matrix, SMALLER(tile, tiles - 1), blocks);
 
-    uint4 inputs[4];
-    EACH_FOURTH(i) inputs[i] = input[starts[i]];
+    Load load;
+    load_inputs(&load, input, starts, 0);
+    load_weights(&load, tile, blocks, 0);
     Sums sums[DOWN][ACROSS] = {0};
-    ROLLED for (uint span = 0; span < spans; span++) {
-        local Stage *stage = space.stages + span % 2;  // a slow sub-group may still be reading the other
-        Block block = block_of(bytes, blocks, span / BLOCK_SPANS, RUN_LANE);
-        if (span % 8 == 0 && span + 16 <= spans) fetch_spans(block, 8, 8);
-        float4 weights[8];
-        decode_to_floats(weights, block, span % BLOCK_SPANS);
-        EACH_FOURTH(i) {
-            float4 low = weights[2 * i], high = weights[2 * i + 1];
-            *eight_of(stage->weights, MEMBER, i) =
-                (uint4)(half_pair(low.lo), half_pair(low.hi), half_pair(high.lo), half_pair(high.hi));
-        }
-        EACH_FOURTH(i) *eight_of(stage->inputs, i * 32 + MEMBER / 4, MEMBER % 4) = inputs[i];
-        EACH_FOURTH(i) inputs[i] = input[starts[i] + SMALLER(span + 1, spans - 1) * 4];
-        team_sync();
-
-        HALVES_LOOP for (uint k = 0; k < 2; k++) {
-            Right right[ACROSS];
-            EACH_ACROSS(j) right[j] = load_right(&stage->weights[WEIGHT_TILE(j)][k]);
-            EACH_DOWN(i) if (INPUT_TILE(i) * SIDE < count) {
-                Left left = load_left(&stage->inputs[INPUT_TILE(i)][k]);
-                EACH_ACROSS(j) multiply_tiles(&sums[i][j], left, right[j]);
-            }
-        }
+    ROLLED for (uint turn = 0; turn < turns; turn++) {
+        uint span = turn / PASSES, next = SMALLER(turn + 1, turns - 1);
+        if (turn % (8 * PASSES) == 0 && span + 8 < spans)
+            fetch_spans(block_of(tile, blocks, span / BLOCK_SPANS, 0), 8, SMALLER(spans - span - 8, 8));
+        local Stage *stage = space.stages + turn % 2;  // a slow sub-group may still be reading the other
+        store(stage, &load);
+        load_inputs(&load, input, starts, next);
+        if (WOVEN) load_weights(&load, tile, blocks, next);
+        multiply(sums, stage, count);
+        if (!WOVEN) load_weights(&load, tile, blocks, next);
     }
 
     // The sums leave through local memory, which lines them up for wide stores.

@@ -3,22 +3,21 @@
 #include "branch.h"
 
 // RMS norm of each stream. With `terms`, it first does to its input what `add` does.
-// Grid: (rows, 1, streams).
+// Grid: (streams, rows), so that a row's teams find its terms in the cache.
 TEAM_KERNEL void norm(FORMS, global float *input,
                       global const float *weights, BRANCH_POINTERS, global const uint *live, uint spans,
                       float epsilon, BRANCH_NUMBERS) {
     TEAM_SPACE(space);
-    if (GRID(0) >= *live) return;
-    float2 gains = GAINS(GRID(0), GRID(2), GRID_SIZE(2));
-    uint start = (GRID(0) * GRID_SIZE(2) + GRID(2)) * spans;
+    if (GRID(1) >= *live) return;
+    uint start = (GRID(1) * GRID_SIZE(0) + GRID(0)) * spans;
     global Vec *x = AS_VECS(input + (ulong)start * SPAN);
     Vec squares = 0;
     for (uint i = MEMBER; i < spans * (SPAN / VEC); i += TEAM) {
-        if (terms) x[i] = WITH_BRANCH(x[i], gains, GRID(0), i);
+        if (terms) x[i] = WITH_BRANCH(x[i], GRID(1), GRID(0), GRID_SIZE(0), i);
         squares = fma(x[i], x[i], squares);
     }
     float scale = rsqrt(team_sum(sum_of(squares), space) / (spans * SPAN) + epsilon);
-    weights += GRID(2) * spans * SPAN;
+    weights += GRID(0) * spans * SPAN;
     EACH_SPAN(span, mine, spans, 0, 1) {
         Share y;
         EACH_PART(p) y.part[p] = x[vec_of(span, p)] * scale * CONST_VECS(weights)[vec_of(span, p)];
@@ -30,10 +29,9 @@ TEAM_KERNEL void norm(FORMS, global float *input,
 TEAM_KERNEL void add(global float *target, BRANCH_POINTERS, global const uint *live, uint spans, uint stride,
                      BRANCH_NUMBERS) {
     if (GRID(0) >= *live) return;
-    float2 gains = GAINS(GRID(0), GRID(2), GRID_SIZE(2));
     global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride + GRID(2) * spans * SPAN);
     for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM)
-        x[i] = WITH_BRANCH(x[i], gains, GRID(0), i);
+        x[i] = WITH_BRANCH(x[i], GRID(0), GRID(2), GRID_SIZE(2), i);
 }
 
 // silu(gain * gate) * up, of which either factor may be absent. Each row of the window has `fan_out` here.

@@ -1,7 +1,7 @@
 """Builds spirv/*.cl into spirv/built. Needs Debian's clang-15, llvm-15, llvm-spirv-15 and spirv-tools.
 
 Each source gives a CPU and a GPU module; one that includes weights.h gives them once per decoder.
-A fast source is for GPUs alone: NAME_fused gives one module, and NAME_xmx one for each width of XMX.
+A fast source, NAME_HOW, is for GPUs alone. NAME_xmx gives a module for each width of XMX.
 """
 
 import argparse
@@ -39,7 +39,9 @@ _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -X
 _TO_PTX = (
     f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes "
     "-Xclang -cl-ext=+__opencl_c_program_scope_global_variables",
-    f"clang-15 -O2 -Werror -ffp-contract=off {_NVPTX} -x ir - -o -",
+    # Division may be two bits off, as on an Arc. Combining vectors would split loads of 16 bytes.
+    "clang-15 -O2 -Werror -ffp-contract=off -mllvm -nvptx-prec-divf32=1 -mllvm -disable-vector-combine "
+    f"{_NVPTX} -x ir - -o -",
 )
 # Clang takes all assembly for an exchange between lanes, and so will not unroll a loop that holds
 # any. Assembly that really is one must be volatile, which this leaves alone.
@@ -87,6 +89,7 @@ class Module:
         front, back = _TO_PTX
         code = self._run(back, _PLAIN_ASSEMBLY.sub(rb"\1 nounwind readnone", self._compile(front)))
         code = _REGISTER_LIMIT.sub(rb"\n.maxnreg \2\n{\n\1", code)
+        code = b".entry".join(map(_with_allowance, code.split(b".entry")))
         # The CUDA driver refuses OpenCL's texture mode.
         return self._ptx_stamp() + code.replace(b", texmode_independent", b"")
 
@@ -114,6 +117,12 @@ class Module:
         return done.stdout
 
 
+def _with_allowance(kernel: bytes) -> bytes:
+    """See allow_registers in target_ptx.h."""
+    found = re.search(rb"// registers (\d+)", kernel)
+    return kernel.replace(b"\n{", b"\n.maxnreg %s\n{" % found[1], 1) if found else kernel
+
+
 def _included(file: Path) -> set[Path]:
     folder = SOURCES / ("types" if file.parent.name == "types" else "include")
     names = re.findall(r'#include "(.+)"', file.read_text())
@@ -123,7 +132,7 @@ def _included(file: Path) -> set[Path]:
 def _shapes(source: Path) -> tuple[str, ...]:
     if source.stem.endswith("_xmx"):
         return "xmx8", "xmx16"
-    return ("gpu",) if source.stem.endswith("_fused") else ("cpu", "gpu")
+    return ("gpu",) if "_" in source.stem else ("cpu", "gpu")
 
 
 def modules() -> list[Module]:

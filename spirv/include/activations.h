@@ -38,15 +38,16 @@ INLINE uint vec_of(uint span, uint part) { return span * (SPAN / VEC) + MEMBER %
 // Adding this leaves a float's nearest integer, in two's complement, in its low bits.
 #define ROUNDER 12582912.0f
 
+// Saturates at fp16's range. NaN stays NaN.
+INLINE Vec within_half(Vec x) { return x > 65504 ? 65504 : x < -65504 ? -65504 : x; }
+
 #define FORMS global float *floats, global uint *rounded, global ushort *halves
 
 // `span` counts through all rows.
 INLINE void store_span(FORMS, uint span, bool mine, Share values) {
     if (floats && mine) EACH_PART(p) AS_VECS(floats)[vec_of(span, p)] = values.part[p];
-    if (halves && mine) EACH_PART(p) {
-        Vec x = values.part[p];  // beyond fp16's range it saturates, and NaN stays NaN
-        ((global HalfVec *)halves)[vec_of(span, p)] = to_half(x > 65504 ? 65504 : x < -65504 ? -65504 : x);
-    }
+    if (halves && mine)
+        EACH_PART(p) ((global HalfVec *)halves)[vec_of(span, p)] = to_half(within_half(values.part[p]));
     if (!rounded) return;
 
     Vec magnitude = fabs(values.part[0]);

@@ -27,3 +27,18 @@ INLINE float softplus(float x) {
 INLINE global float *strip_of(global float *state, Row row, uint entries, uint strip) {
     return state + ((ulong)(row.table / entries * GRID_SIZE(0) + GRID(0)) * SIZE + strip * STRIP) * SIZE;
 }
+
+#define STEPS 16
+
+// Prompts, STEPS rows at a time. With G the running sum of gamma, D_ij = exp(G_i - G_j) for j <= i, and
+// A the part of diag(beta) (K K^T * D) below the diagonal:
+//
+//     U = solve (V - diag(kept) K S);   O = diag(kept) Q S + reach U;   S = kept_last S + K^T diag(left) U
+//
+// What does not depend on S is prepared for all steps at once.
+typedef struct {
+    float solve[STEPS * STEPS];  // (I + A)^-1 diag(beta)
+    float reach[STEPS * STEPS];  // Q K^T * D
+    float kept[STEPS];           // exp(G_i)
+    float left[STEPS];           // exp(G_last - G_i)
+} Steps;

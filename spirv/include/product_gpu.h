@@ -2,9 +2,7 @@
 // share a tile's blocks.
 #pragma once
 #include "multiply_gpu.h"
-
-// Each member's sums, for every row of the job.
-typedef float Partials[JOB_ROWS][GPU_TEAM];
+#include "partials.h"
 
 // Small blocks are unrolled to keep as many loads in flight as one large block does.
 #define DEPTH (BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
@@ -27,11 +25,4 @@ INLINE void multiply_slice(local Partials partials, global const uchar *tile, ui
     }
     ROLLED for (; b < blocks; b += slices) MULTIPLY(b);
     EACH_ROW(r, count) partials[r][MEMBER] = sums[r];
-}
-
-// The result at `place` among the team's tiles, for row `r` of the job.
-INLINE float total_of(local Partials partials, uint slices, uint r, uint place) {
-    float sum = 0;
-    for (uint s = 0; s < slices; s++) sum += partials[r][(place / TILE * slices + s) * TILE + place % TILE];
-    return sum;
 }

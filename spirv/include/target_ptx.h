@@ -6,6 +6,11 @@
 #define LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 32)
 #define KERNEL kernel
 #define IN_FLIGHT 10
+#define SHORT_LOOP _Pragma("unroll 8")
+
+// Left alone, the compiler saves registers by waiting for one load before it starts the next.
+// tools/build_kernels.py turns this into the kernel's allowance.
+#define allow_registers(count) __asm volatile("// registers " #count)
 
 // The driver replaces the number after the comment before it compiles the PTX.
 #define CONSTANT(id, fallback) CONSTANT_TEXT(id, fallback)
@@ -38,9 +43,7 @@ INLINE uint permute_bytes(uint4 table, uint indices) {
 #define RUN ((uint)__nvvm_read_ptx_sreg_tid_x() / 16)
 #define RUN_LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 16)
 
-INLINE uint run_word(global const uint *words) {
-    return __nvvm_ldg_ui((const uint *)(ulong)(words + RUN_LANE));
-}
+INLINE uint run_word(global const uint *words) { return words[RUN_LANE]; }
 
 // In assembly because LLVM 15's back end fails on vectors of half.
 OVERLOAD float from_half(ushort bits) {
@@ -97,11 +100,11 @@ INLINE uint local_add(local uint *counter, uint amount) { return __sync_fetch_an
 #define UNARY(name, expression)                                                                    \
     OVERLOAD float name(float x) { return expression; }                                            \
     OVERLOAD float4 name(float4 v) { return (float4)(ON_FOUR(name, v)); }
-UNARY(exp, __nvvm_ex2_approx_f(x * M_LOG2E_F))
+UNARY(exp, __nvvm_ex2_approx_ftz_f(x * M_LOG2E_F))
 UNARY(log, __nvvm_lg2_approx_f(x) * M_LN2_F)
 UNARY(sinpi, __nvvm_sin_approx_f(x * M_PI_F))
 UNARY(cospi, __nvvm_cos_approx_f(x * M_PI_F))
-UNARY(rsqrt, __nvvm_rsqrt_approx_f(x))
+UNARY(rsqrt, __nvvm_rsqrt_approx_ftz_f(x))
 UNARY(fabs, __builtin_fabsf(x))
 
 OVERLOAD float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }

@@ -2,6 +2,8 @@
 //
 // A tile is 16 rows, interleaved a 32-bit word at a time: [block][word][row]. So a lane, of a GPU
 // or of a CPU vector, owns a row, every load is aligned and contiguous, and no sum crosses lanes.
+// On a GPU a lane loads 16 bytes at once, so a block's words go in fours, [four][row][4], as far as they last.
+// Grid types stay as they are: their decoders are too long to unroll, and take a word from each of many fours.
 // A block whose size is no multiple of four has one lone fp16 field; those come first in the tile,
 // as [block][row]. A tile takes exactly the bytes that its rows take in the file.
 //
@@ -37,16 +39,7 @@ typedef struct {
 } Block;
 
 // The block's word `index`, counted without its lone field.
-INLINE Word word(Block block, uint index) {
-#if !defined(WHOLE_TILE)
-    return block.words[index * TILE + block.row];
-#elif defined(CPU)
-    typedef Word Loose __attribute__((aligned(32)));
-    return *(global const Loose *)(block.words + index * TILE);
-#else
-    return run_word(block.words + index * TILE);
-#endif
-}
+INLINE Word word(Block block, uint index);
 
 INLINE Real lone_half(Block block) { return from_half(*(global const Short *)(block.lone + block.row)); }
 INLINE Real low_half(Word w) { return from_half(CAST(w, Short)); }
@@ -98,6 +91,23 @@ typedef struct {
 #else
 #define SCALES 1
 #endif
+
+INLINE Word word(Block block, uint index) {
+#if !defined(CPU) && !defined(GRID_TYPE)
+    if (BLOCK_WORDS % 4 == 0 | index < BLOCK_WORDS / 4 * 4) {
+        uint4 four = ((global const uint4 *)block.words)[index / 4 * TILE + block.row];
+        return index & 2 ? index & 1 ? four.w : four.z : index & 1 ? four.y : four.x;
+    }
+#endif
+#if !defined(WHOLE_TILE)
+    return block.words[index * TILE + block.row];
+#elif defined(CPU)
+    typedef Word Loose __attribute__((aligned(32)));
+    return *(global const Loose *)(block.words + index * TILE);
+#else
+    return run_word(block.words + index * TILE);
+#endif
+}
 
 #ifndef FLOAT_WEIGHTS
 // `decode`, with any indices replaced by their levels.

@@ -1,4 +1,5 @@
 #define FLOAT_WEIGHTS
+#define PASSES 3  // see product_xmx.cl
 #define BLOCK_SPANS 1
 #define BLOCK_BYTES 128
 

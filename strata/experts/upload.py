@@ -134,4 +134,6 @@ class _Lane:
             return
         rows = self._landing.slice(offset + source.offset % ALIGNMENT, source.nbytes)
         kernel, grid = self._kernels[pack_kernel(target)], (source.tiles, 1, 1)
-        recorder.launch(kernel, grid, target.team("pack"), [piece.target], [rows], pack_numbers(source))
+        recorder.launch(
+            kernel, grid, target.team("pack"), [piece.target], [rows], pack_numbers(target, source)
+        )

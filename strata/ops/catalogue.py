@@ -13,8 +13,9 @@ WEIGHT_TYPES = (
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 )
 # What pack.cl must know about a block: that its lone fp16 field is last, or its codes are runs of two bits.
-_LONE_LAST, _TWO_BIT_RUNS = 1, 2
-PACKING_QUIRKS = {"Q3_K": _LONE_LAST, "Q6_K": _LONE_LAST, "Q2_0": _TWO_BIT_RUNS}
+# On a GPU, types without a grid are also interleaved four words at a time.
+_LONE_LAST, _TWO_BIT_RUNS, _WIDE = 1, 2, 4
+_PACKING_QUIRKS = {"Q3_K": _LONE_LAST, "Q6_K": _LONE_LAST, "Q2_0": _TWO_BIT_RUNS}
 
 # GPU_TEAM of each source. A product's team depends on its matrix, up to this size.
 _GPU_TEAMS = {
@@ -23,6 +24,7 @@ _GPU_TEAMS = {
     "convolution": 64,
     "delta": 256,
     "delta_fused": 256,
+    "delta_tiled": 128,
     "embed": 64,
     "indexer": 256,
     "logits": 64,
@@ -55,6 +57,10 @@ class Target:
         """Whether to use a fast source's kernels rather than the plain ones."""
         able = bool(self.xmx) if source.endswith("_xmx") else not self.cpu
         return able and source not in self.distrusted
+
+    def packing_quirks(self, weights: str) -> int:
+        wide = not self.cpu and not weights.startswith(("IQ1", "IQ2", "IQ3"))
+        return _PACKING_QUIRKS.get(weights, 0) | _WIDE * wide
 
     def team(self, source: str) -> int:
         return 1 if self.cpu else _GPU_TEAMS[source]

@@ -7,6 +7,7 @@ from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
 
 MAX_TAPS = 4
+_UNIT_TEAMS = 256  # on a GPU; more would spend their time finding the earlier rows
 
 
 class Convolution:
@@ -48,7 +49,7 @@ class Convolution:
         adding: bool,
     ) -> None:
         target, heads = step.target, x.width // size
-        teams = min(heads, divide_up(target.units, step.rows)) if target.cpu else heads
+        teams = min(heads, divide_up(target.units * (1 if target.cpu else _UNIT_TEAMS), step.rows))
         ring = x.width, x.stride, self.entries, self.length
         step.launch(
             target.kernel("convolution", "convolve"),

@@ -10,9 +10,10 @@ from strata.ops.rowwise import teams_per_row
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
 
-# As in spirv/delta.cl.
+# As in spirv/include/delta.h and spirv/delta_tiled.cl.
 _STRIP = 16
 _STEPS = 16
+_MAX_TILED = 128
 _STEPS_BYTES = 4 * 2 * _STEPS * (_STEPS + 1)
 
 
@@ -136,6 +137,7 @@ class DeltaRule:
         gate_numbers: list[int],
     ) -> None:
         heads, groups = self._heads, divide_up(step.rows, _STEPS)
+        tiled = heads.size <= _MAX_TILED and step.target.trusts("delta_tiled")
         steps = step.scratch("delta steps", groups * heads.count * _STEPS_BYTES)
         step.launch(
             self._kernel(step, "prepare"),
@@ -145,7 +147,7 @@ class DeltaRule:
             *(qkv.stride, heads.key_count, *gate_numbers),
         )
         step.launch(
-            self._kernel(step, "scan"),
+            step.target.kernel("delta_tiled" if tiled else "delta", "scan", heads.size),
             [heads.count, heads.size // _STRIP],
             [read, self.state.at()],
             [qkv.floats, steps, places.rows, step.live],

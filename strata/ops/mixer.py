@@ -10,9 +10,9 @@ from strata.ops.weights import Matrix, Vector
 
 # As in spirv/mixer_fused.cl.
 _PIECE_SPANS = 16
-_PIECE_RUNS = 8
 _TEAM_TILES = 4
 _MAX_STREAMS = 8
+_MAX_WIDTH = 4096
 _MAX_RANK = 512
 
 
@@ -27,6 +27,7 @@ class Mixer:
     def __call__(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
         """Adds `pending` to the residual. Returns a block's input, and `inject` for the block's branch."""
         fits = self.streams <= _MAX_STREAMS and self.down.slabs[0].rows <= _MAX_RANK
+        fits &= residual.width <= self.streams * _MAX_WIDTH
         if fits and not step.prompt and step.target.trusts("mixer_fused"):
             return self._fused(step, residual, pending)
         normed = norm(step, residual, self.weights, self.epsilon, pending, self.streams)
@@ -36,24 +37,26 @@ class Mixer:
 
     def _fused(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
         spans, rank, stride = residual.spans // self.streams, self.down.slabs[0].rows, self.down.tiles * TILE
-        pieces, rows = divide_up(spans, _PIECE_SPANS), 1 if step.rows == 1 else JOB_ROWS
+        pieces = divide_up(spans, _PIECE_SPANS)
+        rows, slices = 1 if step.rows == 1 else JOB_ROWS, _MAX_STREAMS // self.streams
+        constants = rows, self.streams, spans, rank, slices, divide_up(rank // SPAN, slices)
         sums = step.scratch("mixer sums", 4 * step.rows * self.streams * pieces * stride)
-        squares = step.scratch("mixer squares", 4 * step.rows * self.streams * pieces * _PIECE_RUNS)
+        squares = step.scratch("mixer squares", 4 * step.rows * self.streams * pieces)
         common = [self.weights.storage.at(), *branch_pointers(pending), step.live]
         for run in self.down.runs:
             step.launch(
-                step.target.kernel("mixer_fused", "lower", rows, weights=run.slab.type.name),
+                step.target.kernel("mixer_fused", "lower", *constants, weights=run.slab.type.name),
                 [divide_up(run.tiles, _TEAM_TILES), pieces, self.streams],
                 [sums.skip(4 * TILE * run.first_tile), None if run.first_tile else squares],
                 [self.down.storage.at(run.offset, run.nbytes), residual.floats, *common],
-                *(spans, run.tiles, stride, *branch_numbers(pending)),
+                *(run.tiles, stride, *branch_numbers(pending)),
             )
         x, low = step.new_input("mixed", spans * SPAN), step.new_rows("mixer low", stride)
         step.launch(
-            step.target.kernel("mixer_fused", "raise", rows, weights=self.up.slabs[0].type.name),
+            step.target.kernel("mixer_fused", "raise", *constants, weights=self.up.slabs[0].type.name),
             [spans],
             [*x.forms, residual.floats, low.floats],
             [self.up.storage.at(), sums, squares, *common],
-            *(self.streams, rank, stride, self.epsilon, *branch_numbers(pending)),
+            *(stride, self.epsilon, *branch_numbers(pending)),
         )
         return x, low.columns(rank, self.streams) if stride > rank else None

@@ -66,7 +66,9 @@ def look_up(step: Step, table: NgramTable) -> Rows:
     matrix = Matrix("n-gram tiles", [slab])
     matrix.storage.kind = Kind.SCRATCH
     reads = [arrived.skip(_COUNT_BYTES)]
-    step.launch(pack_kernel(step.target), [slab.tiles], [matrix.storage.at()], reads, *pack_numbers(slab))
+    step.launch(
+        pack_kernel(step.target), [slab.tiles], [matrix.storage.at()], reads, *pack_numbers(step.target, slab)
+    )
 
     # To the embedding kernel, these are a window with a row for each head, whose tokens count up.
     records = np.zeros(slab.rows, ROW)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from strata.ops.catalogue import PACKING_QUIRKS, Target
+from strata.ops.catalogue import Target
 from strata.ops.program import KernelId, Region
 from strata.ops.records import JOB_ROWS, TILE, divide_up
 from strata.ops.rowwise import swiglu
@@ -82,9 +82,9 @@ def pack_kernel(target: Target) -> KernelId:
     return target.kernel("pack", "pack")
 
 
-def pack_numbers(slab: Slab) -> tuple[int, ...]:
+def pack_numbers(target: Target, slab: Slab) -> tuple[int, ...]:
     """The pack kernel's arguments after its two pointers."""
-    return slab.rows, slab.blocks, slab.row_bytes // slab.blocks // 2, PACKING_QUIRKS.get(slab.type.name, 0)
+    return slab.rows, slab.blocks, slab.row_bytes // slab.blocks // 2, target.packing_quirks(slab.type.name)
 
 
 def job_rows(step: Step) -> int:
@@ -108,7 +108,8 @@ def _multiply(step: Step, x: Rows, runs: Sequence[Run], place: Region | Jobs) ->
         numbers = [run.offset, output.fan_out // x.fan_out, run.tiles, run.slab.blocks, width]
         if _on_matrix_engines(step):
             kernel = step.target.kernel("product_xmx", "product", weights=weights)
-            values, team_tiles, team = x.halves, _XMX_ROWS // TILE, None
+            values = x.floats if weights in ("F16", "F32") else x.halves
+            team_tiles, team = _XMX_ROWS // TILE, None
         else:
             kernel = step.target.kernel("product", "product", min(job_rows(step), JOB_ROWS), weights=weights)
             team_tiles, slices = _share_out(step, run, place)

@@ -51,7 +51,7 @@ def norm(
     y = step.new_input("normed", x.width)
     step.launch(
         step.target.kernel("rowwise", "norm"),
-        [step.rows, 1, streams],
+        [streams, step.rows],
         [*y.forms, x.floats],
         [weights.storage.at(), *branch_pointers(branch), step.live],
         *(x.spans // streams, epsilon, *branch_numbers(branch)),

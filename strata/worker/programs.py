@@ -1,5 +1,6 @@
 """The few shapes that every window is padded to, as programs. No I/O."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from strata.models.architecture import Architecture
@@ -92,9 +93,14 @@ class Programs:
         step.commands.append(window.copy(shape.rows * ROW.itemsize))
         places = Places(window.device("rows"), window.device("tables"))
         self.sampling.remember(step, places)
-        model.embed(step, places, self._residual)
-        model.run(step, places, self._residual, range(model.layer_count))
+        residual = self._first_rows(shape.rows)
+        model.embed(step, places, residual)
+        model.run(step, places, residual, range(model.layer_count))
         return without_unread(step.commands)
+
+    def _first_rows(self, rows: int) -> Rows:
+        whole = self._residual
+        return replace(whole, floats=whole.floats.storage.at(0, 4 * rows * whole.stride))
 
     def _head(self, rows: int) -> list[Command]:
         step = Step(self._target, rows, self.picks.device("live"))

@@ -1,4 +1,4 @@
-"""Products on matrix engines, against float64 on the same operands rounded to fp16."""
+"""Products on matrix engines, against float64 on the same operands: in fp16, but for F16 and F32."""
 
 import numpy as np
 import pytest
@@ -38,7 +38,8 @@ async def test_dense_at_awkward_sizes(rig, rng, name):
         step = rig.step(rows, live, prompt=True)
         (y,) = await rig.run(step, *project(step, as_input(step, given_rows(values)), rig.matrix(slab)))
         assert "xmx" in step.commands[-1].kernel.module
-        assert error(y[:live], halved(values[:live]) @ halved(meaning(data, name)).T) < FLOAT32
+        rounded = np.float64 if name in ("F16", "F32") else halved
+        assert error(y[:live], rounded(values[:live]) @ rounded(meaning(data, name)).T) < FLOAT32
 
 
 async def test_grouped_experts(rig, rng):
@@ -60,8 +61,8 @@ async def test_grouped_experts(rig, rng):
 
 
 async def test_inputs_beyond_fp16_saturate(rig, rng):
-    slab, data = rig.slab(rng, "F16", 16, 64)
-    values = rng.standard_normal((5, 64), np.float32) * 1e5
+    slab, data = rig.slab(rng, "Q4_K", 16, 256)
+    values = rng.standard_normal((5, 256), np.float32) * 1e5
     step = rig.step(5, prompt=True)
     (y,) = await rig.run(step, *project(step, as_input(step, given_rows(values)), rig.matrix(slab)))
-    assert error(y, halved(values.clip(-65504, 65504)) @ meaning(data, "F16").T) < FLOAT32
+    assert error(y, halved(values.clip(-65504, 65504)) @ halved(meaning(data, "Q4_K")).T) < FLOAT32
