@@ -28,6 +28,14 @@ TEAM_KERNEL void tally(global uint *tallies, global const Pick *picks, global co
     }
 }
 
+// The sum of exp((logit - top) * coldness) over a chunk.
+INLINE float mass_of(global const float *logits, uint chunk, float top, float coldness, local ulong *space) {
+    Vec mass = 0;
+    for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC)
+        mass += exp((*CONST_VECS(logits + i) - LARGER(top, -FLT_MAX)) * coldness);
+    return team_sum(sum_of(mass), space);
+}
+
 // The token that wins the race within a chunk whose largest logit is `top`. With none in it, the first.
 INLINE uint heat_winner(global const float *logits, uint chunk, float top, global const Pick *pick,
                         local ulong *space) {
@@ -56,9 +64,10 @@ TEAM_KERNEL void adjust(global float *restrict raw, global float *restrict adjus
     if (GRID(0) >= *live) return;
     global const Pick *pick = picks + GRID(0);
     uint base = GRID(0) * chunks * CHUNK;
+    float coldness = 1 / pick->temperature;
     summaries += GRID(0) * SUMMARIES * chunks;
     for (uint chunk = GRID(1); chunk < chunks; chunk += GRID_SIZE(1)) {
-        Vec raw_top = -FLT_MAX, adjusted_top = -INFINITY, mass = 0;
+        Vec raw_top = -FLT_MAX, adjusted_top = -INFINITY;
         for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC) {
             Vec x = -INFINITY;
             if (i < vocabulary)
@@ -81,12 +90,12 @@ TEAM_KERNEL void adjust(global float *restrict raw, global float *restrict adjus
             adjusted_top = LARGER(adjusted_top, x);
         }
         float top = team_max(max_of(raw_top), space);
-        for (uint i = chunk * CHUNK + MEMBER * VEC; i < (chunk + 1) * CHUNK; i += TEAM * VEC)
-            mass += exp(*AS_VECS(raw + base + i) - top);
-        float total = team_sum(sum_of(mass), space), best = team_max(max_of(adjusted_top), space);
-        uint winner = filtered(pick) ? 0 : heat_winner(adjusted + base, chunk, best, pick, space);
+        float total = mass_of(raw + base, chunk, top, 1, space), best = team_max(max_of(adjusted_top), space);
+        uint last;
+        if (filtered(pick)) last = as_uint(mass_of(adjusted + base, chunk, best, coldness, space));
+        else last = heat_winner(adjusted + base, chunk, best, pick, space);
         if (MEMBER) continue;
-        ((global uint *)summaries)[WINNER * chunks + chunk] = winner;
+        ((global uint *)summaries)[WINNER * chunks + chunk] = last;
         summaries[RAW_TOP * chunks + chunk] = top;
         summaries[RAW_MASS * chunks + chunk] = total;
         summaries[ADJUSTED_TOP * chunks + chunk] = best;

@@ -11,6 +11,7 @@
 #define MAX_NEAR 256
 #define UNLISTED (MAX_LISTED + 1)
 #define BINS 256
+#define LIKELY_NUCLEUS 160  // chunks
 
 typedef struct {
     Scored list[MAX_LISTED];  // tokens with their gaps, in no order
@@ -58,6 +59,16 @@ INLINE Field survey(global const float *logits, global const float *tops, uint c
     float best = -FLT_MAX;
     EACH_BATCH(first, chunks) EACH_ITEM(j, chunk, first, chunks) best = LARGER(tops[chunk], best);
     return (Field){logits, tops, chunks, team_max(best, desk->space), UNLISTED};
+}
+
+// The sum of exp(-gap * coldness) over all tokens, from that of each chunk.
+INLINE float whole_mass(Field field, global const float *masses, float coldness, local Desk *desk) {
+    float mass = 0;
+    EACH_BATCH(first, field.chunks) EACH_ITEM(j, chunk, first, field.chunks) {
+        float part = masses[chunk] * exp((field.tops[chunk] - field.best) * coldness);
+        mass += REPEATED(j, first, field.chunks) ? 0 : part;
+    }
+    return team_sum(mass, desk->space);
 }
 
 // Lists the tokens within the limit if they are few, which spares the later passes the vocabulary.
@@ -131,20 +142,29 @@ INLINE uint final_heat(Field field, global const uint *winners, global const Pic
     return index_of(team_max(winner, desk->space));
 }
 
-INLINE uint filtered_draw(Field field, global const Pick *pick, local Desk *desk) {
+INLINE uint filtered_draw(Field field, global const float *masses, global const Pick *pick,
+                          local Desk *desk) {
     float coldness = 1 / pick->temperature, limit = SMALLER(REACH * pick->temperature, FLT_MAX);
     float edge = pick->min_p > 0 ? fabs(log(pick->min_p)) * pick->temperature : FLT_MAX;
     if (pick->top_p >= 1) limit = SMALLER(limit, edge);  // only top-p weighs the tokens beyond it
-    // k chunks hold at least k tokens, which spares most chunks the second search.
-    if (pick->top_k) limit = narrow(field, limit, CHUNKS, pick->top_k, 0, 0, desk);
+    // k chunks hold at least k tokens, which spares most chunks the second search. Top-p alone tries the
+    // best few, since a model's mass usually lies there.
+    uint few = pick->top_k ? pick->top_k : pick->top_p < 1 ? LIKELY_NUCLEUS : 0;
+    float whole_limit = limit;
+    if (few) limit = narrow(field, limit, CHUNKS, few, 0, 0, desk);
     field.listed = shortlist(field, limit, desk);
     if (pick->top_k) limit = narrow(field, limit, TOKENS, pick->top_k, 0, 0, desk);
     if (pick->top_p < 1) {
         ulong mass = 0;
         FOR_CANDIDATES(field, limit, mass += (ulong)(0x1p40f * exp(-gap * coldness)))
+        float within = 0x1p-40f * team_sum(mass, desk->space);
+        float total = pick->top_k ? within : whole_mass(field, masses, coldness, desk);
+        if (!pick->top_k && within < 1.001f * pick->top_p * total) {
+            limit = whole_limit;
+            field.listed = UNLISTED;
+        }
         uint wanted = pick->top_p * 0x1p31f;
-        float unit = 0x1p71f / (float)team_sum(mass, desk->space);
-        limit = narrow(field, limit, MASS, LARGER(wanted, 1), coldness, unit, desk);
+        limit = narrow(field, limit, MASS, LARGER(wanted, 1), coldness, 0x1p31f / total, desk);
     }
     limit = SMALLER(limit, edge);
 
@@ -177,18 +197,13 @@ TEAM_KERNEL void choose(global Choice *restrict choices, global const float *res
 
     // One NaN or infinity among the logits makes the normaliser NaN, which the host reports.
     Field model = survey(raw, summaries + RAW_TOP * chunks, chunks, desk);
-    float mass = 0;
-    EACH_BATCH(first, chunks) EACH_ITEM(j, chunk, first, chunks) {
-        float part = summaries[RAW_MASS * chunks + chunk] * exp(model.tops[chunk] - model.best);
-        mass += REPEATED(j, first, chunks) ? 0 : part;
-    }
-    float normaliser = log(team_sum(mass, desk->space));
+    float normaliser = log(whole_mass(model, summaries + RAW_MASS * chunks, 1, desk));
 
     uint chosen = pick->forced;
     if (chosen == NO_TOKEN) {
         Field field = survey(adjusted, summaries + ADJUSTED_TOP * chunks, chunks, desk);
-        global const uint *winners = (global const uint *)summaries + WINNER * chunks;
-        chosen = filtered(pick) ? filtered_draw(field, pick, desk) : final_heat(field, winners, pick, desk);
+        if (filtered(pick)) chosen = filtered_draw(field, summaries + TEMPERED_MASS * chunks, pick, desk);
+        else chosen = final_heat(field, (global const uint *)summaries + WINNER * chunks, pick, desk);
     }
     if (MEMBER == 0) choice->chosen = (Scored){chosen, raw[chosen] - model.best - normaliser};
 

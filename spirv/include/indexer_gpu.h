@@ -23,6 +23,11 @@ INLINE Vec query_vec(global const float *queries, uint number, uint head, uint i
     return head < HEADS ? CONST_VECS(queries)[(number * HEADS + head) * VECS + i] : 0;
 }
 
+// Past a row's last block, the rest of the stretch has bits that order below every score's.
+INLINE float score_or_none(float score, uint block, Row row) {
+    return as_float(block < blocks_before(row) ? as_int(score) : -1);
+}
+
 // One row to a team, whose members share each key.
 TEAM_KERNEL void score(SCORE_PARAMETERS) {
     local Vec heads[TOGETHER * MAX_SIZE / VEC];
@@ -30,6 +35,7 @@ TEAM_KERNEL void score(SCORE_PARAMETERS) {
     if (number >= *live) return;
     Row row = rows[number];
     if (blocks_before(row) <= kept) return;
+    global float *own_scores = scores + (ulong)GRID(1) * stride;
     for (uint start = GRID(0) * STRETCH; start < blocks_before(row); start += GRID_SIZE(0) * STRETCH) {
         global const uint4 *key = own_key(pooled, pages, row, start);
         uint4 held[MAX_SIZE / SLICE];
@@ -52,8 +58,7 @@ TEAM_KERNEL void score(SCORE_PARAMETERS) {
             }
         }
         uint block = start + MEMBER / KEY_LANES;
-        if (MEMBER % KEY_LANES == 0 && block < blocks_before(row))
-            scores[(ulong)GRID(1) * stride + block] = total;
+        if (MEMBER % KEY_LANES == 0) own_scores[block] = score_or_none(total, block, row);
     }
 }
 
@@ -98,30 +103,35 @@ TEAM_KERNEL void score_tiles(SCORE_PARAMETERS) {
             UNROLL for (uint h = 0; h < TOGETHER; h++) totals += LARGER(dots[h], 0);
         }
         global float *own = scores + (ulong)(number - first) * stride + start + lane;
-        if (low + row < high) UNROLL for (uint b = 0; b < OWN_BLOCKS; b++) own[b * ROW_LANES] = totals[b];
+        if (low + row < high) UNROLL for (uint b = 0; b < OWN_BLOCKS; b++)
+            own[b * ROW_LANES] = score_or_none(totals[b], start + b * ROW_LANES + lane, rows[number]);
     }
 }
 
 #define BATCH 8  // Vecs of scores that a member asks for at once
 #define DIGIT_BITS 11
+#define BINS (1 << DIGIT_BITS)
 
-// A batch starts at Vec `start`. Its Vecs that are wholly past the end are skipped.
-#define EACH_IN_BATCH(j, start, blocks) EACH(j, BATCH, divide_up(blocks - start * VEC, TEAM * VEC))
-
+// The bits of the scores, from Vec `start` on.
 INLINE void fetch_batch(IntVec *batch, global const float *scores, uint start, uint blocks) {
-    UNROLL for (uint j = 0; j < BATCH; j++)
-        batch[j] = ((global const IntVec *)scores)[SMALLER(start + j * TEAM + MEMBER, (blocks - 1) / VEC)];
-}
-
-INLINE IntVec batch_ranks(IntVec *batch, uint j, uint start, uint blocks) {
-    return (start + j * TEAM + MEMBER) * VEC + IOTA < blocks ? batch[j] : -1;
+    global const IntVec *own = (global const IntVec *)scores + start + MEMBER;
+    int left = divide_up(blocks, VEC) - start - MEMBER;
+    UNROLL for (int j = 0; j < BATCH; j++) batch[j] = j * TEAM < left ? own[j * TEAM] : -1;
 }
 
 typedef struct {
-    uint bins[1 << DIGIT_BITS];
+    uint bins[BINS + 1];
     Crossing crossing;
-    uchar marks[BATCH * TEAM] __attribute__((aligned(8)));  // of a Vec: above the bar, then at it
+    uchar marks[BATCH * TEAM] __attribute__((aligned(8)));  // of a Vec: above the bar, then not below it
 } Choosing;
+
+// There is one bin beyond `count`. NVIDIA's atomics merge equal addresses, so filling it beats a branch.
+INLINE void count_if_within(local uint *bins, uint bin, uint count) {
+#ifdef ARC
+    if (bin < count)
+#endif
+        local_add(bins + SMALLER(bin, count), 1);
+}
 
 // The best scores are those whose bits, less the last `shift`, exceed `bar`, and `ties` that equal it.
 typedef struct {
@@ -134,19 +144,17 @@ INLINE Cut find_cut(global const float *scores, uint blocks, uint kept, local Ch
                     local ulong *space) {
     Cut cut = {0, 31, kept};
     ROLLED while (cut.shift) {
-        uint bits = SMALLER(cut.shift, DIGIT_BITS), top = (1 << bits) - 1, shift = cut.shift - bits;
-        clear_bins(own->bins, 1 << DIGIT_BITS);
+        uint bits = SMALLER(cut.shift, DIGIT_BITS), shift = cut.shift - bits;
+        int highest = (cut.bar + 1 << bits) - 1;  // bins count down from it
+        clear_bins(own->bins, BINS);
         ROLLED for (uint start = 0; start * VEC < blocks; start += BATCH * TEAM) {
             IntVec batch[BATCH];
             fetch_batch(batch, scores, start, blocks);
-            EACH_IN_BATCH(j, start, blocks) {
-                IntVec rank = batch_ranks(batch, j, start, blocks);
-                UNROLL for (uint i = 0; i < VEC; i++)
-                    if (rank[i] >> cut.shift == cut.bar) local_add(own->bins + (~rank[i] >> shift & top), 1);
-            }
+            UNROLL for (uint j = 0; j < BATCH; j++) UNROLL for (uint i = 0; i < VEC; i++)
+                count_if_within(own->bins, highest - (batch[j][i] >> shift), BINS);
         }
-        Crossing found = find_crossing(own->bins, 1 << DIGIT_BITS, cut.ties, &own->crossing, space);
-        cut = (Cut){cut.bar << bits | top - found.bin, shift, found.wanted};
+        Crossing found = find_crossing(own->bins, BINS, cut.ties, &own->crossing, space);
+        cut = (Cut){highest - found.bin, shift, found.wanted};
         if (found.wanted == found.held) break;
     }
     return cut;
@@ -165,17 +173,19 @@ INLINE void list_best(global uint *selection, global const float *scores, global
                       uint kept, local Choosing *own, local ulong *space) {
     uint blocks = blocks_before(row), above_before = 0, ties_before = 0;
     Cut cut = find_cut(scores, blocks, kept, own, space);
+    uint below_bar = (cut.bar << cut.shift) - 1, top_of_bar = below_bar + (1 << cut.shift);
     ROLLED for (uint start = 0; start * VEC < blocks; start += BATCH * TEAM) {
         IntVec batch[BATCH];
         fetch_batch(batch, scores, start, blocks);
         UNROLL for (uint j = 0; j < BATCH; j++) {
-            IntVec rank = batch_ranks(batch, j, start, blocks) >> (int)cut.shift;
-            IntVec marks = (rank > cut.bar & 1 | rank == cut.bar & 16) << as_int4(IOTA);
-            own->marks[j * TEAM + MEMBER] = marks.x | marks.y | marks.z | marks.w;
+            uint marks = 0;  // a difference's sign is a comparison
+            UNROLL for (int i = VEC - 1; i >= 0; i--) marks = marks << 1 | (below_bar - batch[j][i]) >> 31;
+            UNROLL for (int i = VEC - 1; i >= 0; i--) marks = marks << 1 | (top_of_bar - batch[j][i]) >> 31;
+            own->marks[j * TEAM + MEMBER] = marks;
         }
         team_sync();
         uint2 marks = ((local const uint2 *)own->marks)[MEMBER];
-        uint above = nibbles_of(marks), tied = nibbles_of(marks >> 4);
+        uint above = nibbles_of(marks), tied = nibbles_of(marks >> 4) & ~above;
         Scan scan = team_scan(__builtin_popcount(above) | __builtin_popcount(tied) << 16, space);
         uint ties = ties_before + (scan.before >> 16);
         uint place = above_before + (scan.before & 0xffff) + SMALLER(ties, cut.ties);

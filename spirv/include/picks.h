@@ -29,6 +29,6 @@ typedef struct {
     Scored top[MAX_TOP];
 } Choice;
 
-// A pick's summaries are runs of one word per chunk. A winner is a token, and is left out if there are
-// filters; the others are floats.
-enum { RAW_TOP, RAW_MASS, ADJUSTED_TOP, WINNER, SUMMARIES };
+// A pick's summaries are runs of one word per chunk. TEMPERED_MASS is there if the pick has filters, and
+// otherwise WINNER, a token. A mass is relative to the chunk's top.
+enum { RAW_TOP, RAW_MASS, ADJUSTED_TOP, TEMPERED_MASS, SUMMARIES, WINNER = TEMPERED_MASS };

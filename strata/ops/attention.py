@@ -193,7 +193,7 @@ def _tiling(step: Step, heads: Heads) -> _Tiling:
     if not (step.prompt and step.target.trusts("attention_xmx")):
         return _Tiling("attention", _TILE_QUERIES, PAGE, 12, 8192 // padded)
     # As many tiles of queries as registers hold. A narrow sub-group has the fewest of those.
-    tiles = 4 if padded <= (64 if step.target.xmx == 8 else 128) else 2
+    tiles = 2 if padded == 256 or step.target.xmx == 8 else 4
     stretch = 32 if padded == 256 else 64
     return _Tiling("attention_xmx", tiles * _TILE_QUERIES, stretch, _TILE_QUERIES, stretch, (tiles,))
 

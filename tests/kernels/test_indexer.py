@@ -147,3 +147,14 @@ async def test_selecting_at_the_end_of_the_longest_context(rig, rng, prompt):
     keys = [None, rng.integers(-8, 9, (scene.index.blocks, 128), np.int8)]
     rows = [(1, at) for at in range(524_285, 524_288)]
     await scene.check_selection(rig, keys, rng.integers(-8, 9, (3, 4, 128)), rows, prompt)
+
+
+async def test_ties_and_near_ties_across_a_long_context(rig, rng):
+    """The scores of one row differ only in their last bits, and those of the other hardly at all."""
+    scene = Scene(rng, FLASH_NEXT, 1100)
+    keys = np.zeros((1, scene.index.blocks, 128), np.int16)
+    keys[0, :, 0], keys[0, :, 1] = 2048, rng.integers(0, 900, scene.index.blocks)
+    keys[0, :, 2] = rng.choice(3, scene.index.blocks, p=[0.94, 0.05, 0.01])
+    queries = np.zeros((2, 4, 128), int)
+    queries[0, 0, :2], queries[1, 3, 2] = (4096, 1), 1
+    assert await scene.check_selection(rig, keys, queries, [(0, 70_001), (0, 66_007)], False) == [0, 0]

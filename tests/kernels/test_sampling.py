@@ -119,11 +119,23 @@ async def test_the_winner_of_the_race_in_a_large_vocabulary(rig, rng):
     filters += [{"min_p": 0.05}, {"min_p": 0.002}, {"top_k": 50, "min_p": 0.3}]
     picks = [
         {"temperature": temperature, "seed": int(rng.integers(1 << 60)), "position": 5, **settings}
-        for temperature in (0.6, 1, 1.4)
+        for temperature in (0.35, 0.6, 1, 1.4)
         for settings in filters
     ]
     tokens = (await choose(rig, logits, picks))["chosen"]["token"]
     assert tokens.tolist() == [race(logits, **pick) for pick in picks]
+
+
+async def test_filters_among_the_few_tokens_that_a_mask_leaves(rig, rng):
+    logits, allowed = rng.normal(size=3000).astype(np.float32), [5, 6, 7, 1000, 2998, 2999]
+    picks = [
+        {"temperature": 2, "seed": seed, "position": 0, **settings}
+        for seed in range(8)
+        for settings in ({}, {"top_p": 0.6}, {"top_k": 20})
+    ]
+    answers = await choose(rig, logits, [pick | {"masked": 1} for pick in picks], allowed=allowed)
+    left = np.where(np.isin(np.arange(3000), allowed), logits, -np.inf)
+    assert answers["chosen"]["token"].tolist() == [race(left, **pick) for pick in picks]
 
 
 async def test_a_draw_depends_on_seed_and_position_alone(rig, rng):
