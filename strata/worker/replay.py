@@ -77,7 +77,8 @@ class Replayer:
         stretches = []
         for shape in shapes:
             if (key := (shape, timing, self._second_set)) not in self._stretches:
-                self._stretches[key] = self._record(shape, timing)
+                for which in (False, True):
+                    self._stretches[shape, timing, which] = self._record(shape, timing)
             stretches += self._stretches[key]
         flight: list[_Stretch] = []
         sent = 0  # of the flight's lists
