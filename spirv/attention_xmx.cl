@@ -193,7 +193,7 @@ TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
 // Rows with a selection each. Grid: (KV heads * splits, tiles of a row's queries, rows).
 TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     STAGE(stage, 1);
-    MOST_REGISTERS(168);
+    allow_registers(168);
     // Without a RATIO it is never launched, and only this is built: the CPU runtime refuses an empty kernel.
     if (!RATIO) stats[MEMBER] = NAN;
     if (GRID(2) >= *live || rows[GRID(2)].position < border) return;

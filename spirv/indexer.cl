@@ -32,8 +32,9 @@ INLINE Vec block_mean(global const float *k, global const float *recent, global 
         EACH(j, 4, RATIO) {
             uint back = first + j, number = GRID(0) - SMALLER(back, GRID(0));
             global const float *old = recent + recent_start(row, table_entries, row.position - back);
+            global const float *fresh = k + (ulong)number * stride;
             bool in_window = back <= GRID(0) & rows[number].table == row.table;
-            raw[j] = CONST_VECS(in_window ? k + (ulong)number * stride : old)[i];
+            raw[j] = CONST_VECS(in_window ? fresh : old)[i];
         }
         EACH(j, 4, RATIO) mean = fma(raw[j], (Vec)(1.0f / RATIO), mean);
     }

@@ -91,9 +91,9 @@ TEAM_KERNEL void adjust(global float *restrict raw, global float *restrict adjus
         }
         float top = team_max(max_of(raw_top), space);
         float total = mass_of(raw + base, chunk, top, 1, space), best = team_max(max_of(adjusted_top), space);
-        uint last;
-        if (filtered(pick)) last = as_uint(mass_of(adjusted + base, chunk, best, coldness, space));
-        else last = heat_winner(adjusted + base, chunk, best, pick, space);
+        uint last = 0;
+        if (top_p_of_all(pick)) last = as_uint(mass_of(adjusted + base, chunk, best, coldness, space));
+        else if (has_heats(pick)) last = heat_winner(adjusted + base, chunk, best, pick, space);
         if (MEMBER) continue;
         ((global uint *)summaries)[WINNER * chunks + chunk] = last;
         summaries[RAW_TOP * chunks + chunk] = top;

@@ -127,6 +127,12 @@ INLINE float narrow(Field field, float limit, Measure measure, uint wanted, floa
     return limit;
 }
 
+INLINE uint first_best(Field field, local Desk *desk) {
+    ulong winner = rank_of(-INFINITY, 0);
+    FOR_CANDIDATES(field, 0, winner = LARGER(winner, rank_of(0, token)))
+    return index_of(team_max(winner, desk->space));
+}
+
 // The race among the winners of the chunks.
 INLINE uint final_heat(Field field, global const uint *winners, global const Pick *pick, local Desk *desk) {
     ulong winner = rank_of(-INFINITY, 0);
@@ -203,6 +209,7 @@ TEAM_KERNEL void choose(global Choice *restrict choices, global const float *res
     if (chosen == NO_TOKEN) {
         Field field = survey(adjusted, summaries + ADJUSTED_TOP * chunks, chunks, desk);
         if (filtered(pick)) chosen = filtered_draw(field, summaries + TEMPERED_MASS * chunks, pick, desk);
+        else if (TEAM == 1 & greedy(pick)) chosen = first_best(field, desk);
         else chosen = final_heat(field, (global const uint *)summaries + WINNER * chunks, pick, desk);
     }
     if (MEMBER == 0) choice->chosen = (Scored){chosen, raw[chosen] - model.best - normaliser};

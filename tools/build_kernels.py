@@ -46,8 +46,6 @@ _TO_PTX = (
 # Clang takes all assembly for an exchange between lanes, and so will not unroll a loop that holds
 # any. Assembly that really is one must be volatile, which this leaves alone.
 _PLAIN_ASSEMBLY = re.compile(rb'( asm ".*\)) #\d+')
-# MOST_REGISTERS leaves a comment in a kernel's body, for a directive that must precede the body.
-_REGISTER_LIMIT = re.compile(rb"\n\{\n((?:(?!\n\}).)*?// most registers (\d+))", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,6 @@ class Module:
     def ptx(self) -> bytes:
         front, back = _TO_PTX
         code = self._run(back, _PLAIN_ASSEMBLY.sub(rb"\1 nounwind readnone", self._compile(front)))
-        code = _REGISTER_LIMIT.sub(rb"\n.maxnreg \2\n{\n\1", code)
         code = b".entry".join(map(_with_allowance, code.split(b".entry")))
         # The CUDA driver refuses OpenCL's texture mode.
         return self._ptx_stamp() + code.replace(b", texmode_independent", b"")

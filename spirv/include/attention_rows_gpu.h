@@ -107,7 +107,7 @@ INLINE void join_shares(local Stage *stage, float4 *output) {
 
 TEAM_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     local Stage stage;
-    MOST_REGISTERS(128);
+    allow_registers(128);
     if (GRID(2) >= *live) return;
     Row row = rows[GRID(2)];
     uint kv_head = GRID(0) / splits, split = GRID(0) % splits, seen = seen_from(row.position, kept);

@@ -7,13 +7,10 @@
 #define ROOMY false
 #define TIGHT_LOOP ROLLED
 #define ACROSS_LANES_LOOP ROLLED
-#define MOST_REGISTERS(count)
 #else
 #define ROOMY true
 #define TIGHT_LOOP _Pragma("unroll 4")
 #define ACROSS_LANES_LOOP  // clang cannot unroll one of unknown length, so it is left to the driver
-// Of a lane, so that several teams share a multiprocessor. The build turns it into a directive.
-#define MOST_REGISTERS(count) __asm volatile("// most registers " #count)
 #endif
 
 // One running sum, not four, which spares registers.

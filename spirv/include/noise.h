@@ -35,3 +35,9 @@ INLINE bool greedy(global const Pick *pick) { return pick->temperature == 0 | pi
 INLINE bool filtered(global const Pick *pick) {
     return !greedy(pick) & (pick->top_k != 0 | pick->top_p < 1 | pick->min_p > 0);
 }
+
+// On the CPU, searching the best chunks costs a greedy pick less than a heat in every chunk would.
+INLINE bool has_heats(global const Pick *pick) { return !filtered(pick) && !(TEAM == 1 & greedy(pick)); }
+
+// Whether it needs the mass of all tokens at its temperature.
+INLINE bool top_p_of_all(global const Pick *pick) { return !greedy(pick) & !pick->top_k & pick->top_p < 1; }

@@ -29,6 +29,6 @@ typedef struct {
     Scored top[MAX_TOP];
 } Choice;
 
-// A pick's summaries are runs of one word per chunk. TEMPERED_MASS is there if the pick has filters, and
-// otherwise WINNER, a token. A mass is relative to the chunk's top.
+// A pick's summaries are runs of one word per chunk. A mass is relative to the chunk's top, and a WINNER is
+// a token. A pick needs one of the last two at most; see noise.h.
 enum { RAW_TOP, RAW_MASS, ADJUSTED_TOP, TEMPERED_MASS, SUMMARIES, WINNER = TEMPERED_MASS };

@@ -172,7 +172,9 @@ def attend(
             [sums, stats],
             [queries.floats, cache.keys.at(), cache.values.at(), places.pages, cells, places.rows, step.live],
             *(heads.kv_count, splits, kept, border),
-            moved=partial(_cache_traffic, step, cache, selection, name == "attend_prompt"),
+            moved=partial(
+                _cache_traffic, step, cache, border, name == "attend_prompt", kept * ratio or _NO_BORDER
+            ),
         )
     y = step.new_input("attended", queries.width)
     step.launch(
@@ -198,10 +200,12 @@ def _tiling(step: Step, heads: Heads) -> _Tiling:
     return _Tiling("attention_xmx", tiles * _TILE_QUERIES, stretch, _TILE_QUERIES, stretch, (tiles,))
 
 
-def _cache_traffic(step: Step, cache: Cache, selection: Selection | None, shared: bool, tokens: int) -> int:
-    """For the profile. Rows that share their cells count them once."""
-    seen = min(tokens, selection.kept * selection.ratio) if selection else tokens
-    return (1 if shared else step.rows) * seen * cache.token_bytes
+def _cache_traffic(step: Step, cache: Cache, border: int, shared: bool, most: int, tokens: int) -> int:
+    """For the profile. A prompt's rows read the same cells again and again, which counts once."""
+    if not step.prompt:
+        return step.rows * min(tokens, most) * cache.token_bytes
+    reached = tokens - step.rows < border if shared else tokens > border
+    return reached * (min(tokens, border) if shared else tokens) * cache.token_bytes
 
 
 def _splits(step: Step, heads: Heads, tiling: _Tiling) -> int:

@@ -18,6 +18,7 @@ from strata.ops.attention import (
 from strata.ops.records import PAGE, ROW
 from strata.worker.messages import KV_TYPES
 from tests.support.attention import attention, fp16_bound, hadamard, turn
+from tests.support.devices import SLOW_TO_BUILD
 from tests.support.rig import error, given, given_rows
 
 FLASH_NEXT = Heads(24, 2, 256, 1 / 16)
@@ -62,7 +63,7 @@ def check_rounding(stored, steps, exact, bits, run):
     [("int8", Heads(4, 2, 96, 0.1), 0), ("q4_0", Heads(18, 1, 192, 0.1), 8), ("k8v4", FLASH_NEXT, 4)],
     ids=["int8", "q4_0", "k8v4"],
 )
-@pytest.mark.parametrize("xmx", [False, pytest.param(True, marks=pytest.mark.verify)], ids=["plain", "xmx"])
+@pytest.mark.parametrize("xmx", [False, pytest.param(True, marks=SLOW_TO_BUILD)], ids=["plain", "xmx"])
 async def test_storing_and_attending(rig, rng, kv, heads, ratio, xmx):
     if xmx and not rig.target.xmx:
         pytest.skip("it has no matrix engines")

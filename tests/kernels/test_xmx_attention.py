@@ -6,14 +6,15 @@ import pytest
 from strata.ops.attention import Heads
 from tests.support.attention import fp16_bound
 from tests.support.attention_scene import Scene
-from tests.support.devices import CARDS
+from tests.support.devices import CARDS, SLOW_TO_BUILD
 from tests.support.rig import Rig
 
 FLASH_NEXT = Heads(24, 2, 256, 1 / 16)
-slow = pytest.mark.verify
 
 
-@pytest.fixture(scope="module", params=[pytest.param(c, marks=[slow] * (c == "sim:a770")) for c in CARDS])
+@pytest.fixture(
+    scope="module", params=[pytest.param(c, marks=[pytest.mark.verify] * (c == "sim:a770")) for c in CARDS]
+)
 def rig(request, tmp_path_factory):
     rig = Rig(request.param, tmp_path_factory.mktemp("weights"))
     yield rig
@@ -34,10 +35,10 @@ async def check(rig, rng, heads, start, count, *, ratio=0, kept=0, padding=3):
 
 @pytest.mark.parametrize(
     "heads",
-    [
-        Heads(9, 3, 64, 1),
-        *(pytest.param(Heads(*sizes, 1), marks=slow) for sizes in [(3, 3, 32), (18, 1, 96), (8, 1, 128)]),
-        *(pytest.param(Heads(*sizes, 1), marks=slow) for sizes in [(5, 1, 160), (4, 2, 256)]),
+    [Heads(9, 3, 64, 1)]
+    + [
+        pytest.param(Heads(*sizes, 1), marks=SLOW_TO_BUILD)
+        for sizes in [(3, 3, 32), (18, 1, 96), (8, 1, 128), (5, 1, 160), (4, 2, 256)]
     ],
     ids=lambda heads: f"{heads.count}-{heads.kv_count}-{heads.size}",
 )
@@ -51,9 +52,9 @@ async def test_dense_chunks(rig, rng, heads):
 @pytest.mark.parametrize(
     ("heads", "ratio"),
     [
-        (FLASH_NEXT, 4),
-        pytest.param(Heads(18, 1, 96, 1), 2, marks=slow),
-        pytest.param(Heads(4, 2, 32, 1), 16, marks=slow),
+        pytest.param(FLASH_NEXT, 4, marks=SLOW_TO_BUILD),
+        pytest.param(Heads(18, 1, 96, 1), 2, marks=SLOW_TO_BUILD),
+        pytest.param(Heads(4, 2, 32, 1), 16, marks=SLOW_TO_BUILD),
     ],
     ids=["flash-next", "18-1-96", "4-2-32"],
 )

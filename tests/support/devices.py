@@ -8,6 +8,8 @@ import pytest
 DEVICES = os.environ.get("STRATA_TEST_DEVICES", "cpu,sim:b70").split(",")
 # Those with matrix engines. The two impersonated cards have different forms of them.
 CARDS = [name for name in DEVICES if name != "cpu"] + ["sim:a770"] * ("sim:b70" in DEVICES)
+# For a case that runs on CARDS, where a real one builds quickly.
+SLOW_TO_BUILD = [pytest.mark.verify] * any(name.startswith("sim:") for name in CARDS)
 
 
 def slow_on_sims(devices=DEVICES):
