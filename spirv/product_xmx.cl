@@ -43,8 +43,8 @@ INLINE uint4 rounded_eight(float4 low, float4 high, bool remainder) {
 }
 
 // `starts` count eights of values.
-INLINE void load_inputs(Load *load, global const uint4 *input, uint *starts, uint turn) {
-    EACH_FOURTH(i) {
+INLINE void load_inputs(Load *load, global const uint4 *input, uint *starts, uint turn, uint fourths) {
+    EACH(i, 4, fourths) {
         uint at = starts[i] + turn / PASSES * 4;
         if (PASSES == 1) load->inputs[i] = input[at];
         else load->inputs[i] = rounded_eight(within_half(as_float4(input[2 * at])),
@@ -63,14 +63,14 @@ INLINE local uint4 *eight_of(local Tile (*tiles)[2], uint row, uint fourth) {
     return tile_eight(&tiles[row / SIDE][fourth / 2], row % SIDE, fourth % 2);
 }
 
-INLINE void store(local Stage *stage, Load *load) {
-    EACH_FOURTH(i) *eight_of(stage->inputs, i * 32 + MEMBER / 4, MEMBER % 4) = load->inputs[i];
+INLINE void store(local Stage *stage, Load *load, uint fourths) {
+    EACH(i, 4, fourths) *eight_of(stage->inputs, i * 32 + MEMBER / 4, MEMBER % 4) = load->inputs[i];
     EACH_FOURTH(i) *eight_of(stage->weights, MEMBER, i) = load->weights[i];
     team_sync();
 }
 
-// NVIDIA's compiler weaves the decoding in among the multiplications, if no branch or loop is in the way.
-// An Arc has too few registers for that, and more to gain by skipping the rows that a job lacks.
+// NVIDIA's compiler weaves the decoding in among the multiplications, if no branch or loop is in the way,
+// so each length of job gets a loop of its own. An Arc has too few registers for that.
 #ifdef ARC
 #define WOVEN false
 #define HALVES_LOOP ROLLED
@@ -83,10 +83,30 @@ INLINE void multiply(Sums sums[DOWN][ACROSS], local const Stage *stage, uint cou
     HALVES_LOOP for (uint k = 0; k < 2; k++) {
         Right right[ACROSS];
         EACH_ACROSS(j) right[j] = load_right(&stage->weights[WEIGHT_TILE(j)][k]);
-        EACH_DOWN(i) if (WOVEN | INPUT_TILE(i) * SIDE < count) {
+        EACH_DOWN(i) if ((WOVEN ? i * (TILES / DOWN) : INPUT_TILE(i)) * SIDE < count) {
             Left left = load_left(&stage->inputs[INPUT_TILE(i)][k]);
             EACH_ACROSS(j) multiply_tiles(&sums[i][j], left, right[j]);
         }
+    }
+}
+
+// `count` need be no more exact than the fourth of ROWS that it ends in.
+INLINE void multiply_spans(Sums sums[DOWN][ACROSS], local Stage *stages, global const uchar *tile, uint blocks,
+                           global const uint4 *input, uint *starts, uint count) {
+    uint spans = blocks * BLOCK_SPANS, turns = spans * PASSES, fourths = WOVEN ? count / 32 : 4;
+    Load load;
+    load_inputs(&load, input, starts, 0, fourths);
+    load_weights(&load, tile, blocks, 0);
+    store(stages, &load, fourths);
+    ROLLED for (uint turn = 0; turn < turns; turn++) {
+        uint span = turn / PASSES, next = SMALLER(turn + 1, turns - 1);
+        if (turn % (8 * PASSES) == 0 && span + 8 < spans)
+            fetch_spans(block_of(tile, blocks, span / BLOCK_SPANS, 0), 8, SMALLER(spans - span - 8, 8));
+        load_inputs(&load, input, starts, next, fourths);
+        if (WOVEN) load_weights(&load, tile, blocks, next);
+        multiply(sums, stages + turn % 2, count);
+        if (!WOVEN) load_weights(&load, tile, blocks, next);
+        store(stages + (turn + 1) % 2, &load, fourths);
     }
 }
 
@@ -99,27 +119,19 @@ TEAM_KERNEL void product(global float *restrict output, PRODUCT_READS(uint4), PR
     local uint output_rows[ROWS];
     TAKE_JOB(ROWS);
     global const uchar *tile = tile_of(matrix, SMALLER(GRID(0) * TILES + RUN, tiles - 1), blocks);
-    uint spans = blocks * BLOCK_SPANS, turns = spans * PASSES, starts[4];
+    uint spans = blocks * BLOCK_SPANS, starts[4];
     fetch_spans(block_of(tile, blocks, 0, 0), 0, SMALLER(spans, 8));
     output_rows[MEMBER] = OUTPUT_ROW(MEMBER);
     team_sync();
     EACH_FOURTH(i) starts[i] = output_rows[i * 32 + MEMBER / 4] / fan_out * spans * 4 + MEMBER % 4;
 
-    Load load;
-    load_inputs(&load, input, starts, 0);
-    load_weights(&load, tile, blocks, 0);
     Sums sums[DOWN][ACROSS] = {0};
-    ROLLED for (uint turn = 0; turn < turns; turn++) {
-        uint span = turn / PASSES, next = SMALLER(turn + 1, turns - 1);
-        if (turn % (8 * PASSES) == 0 && span + 8 < spans)
-            fetch_spans(block_of(tile, blocks, span / BLOCK_SPANS, 0), 8, SMALLER(spans - span - 8, 8));
-        local Stage *stage = space.stages + turn % 2;  // a slow sub-group may still be reading the other
-        store(stage, &load);
-        load_inputs(&load, input, starts, next);
-        if (WOVEN) load_weights(&load, tile, blocks, next);
-        multiply(sums, stage, count);
-        if (!WOVEN) load_weights(&load, tile, blocks, next);
-    }
+#define MULTIPLY(rows) multiply_spans(sums, space.stages, tile, blocks, input, starts, rows)
+#ifdef ARC
+    MULTIPLY(count);
+#else
+    UNROLL for (uint fourths = 1; fourths <= 4; fourths++) if (divide_up(count, 32) == fourths) MULTIPLY(32 * fourths);
+#endif
 
     // The sums leave through local memory, which lines them up for wide stores.
     EACH_DOWN(i) {

@@ -2,7 +2,6 @@
 #include "team.h"
 #include "window.h"
 
-#define MAX_EXPERTS 1024
 #define LOTS 16
 #define LOT_LANES (TEAM == 1 ? 1 : TEAM / LOTS)
 
@@ -17,8 +16,8 @@ INLINE uint count_above(ulong rank, local const ulong *ranks, uint count) {
 TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, global const float *logits,
                        global const uint *live, uint experts, uint chosen, uint stride) {
     local ulong tops[LOTS], candidates[MAX_EXPERTS];
-    local float values[MAX_EXPERTS], weights[MAX_EXPERTS];
-    local uint count;
+    local float values[MAX_EXPERTS];
+    local uint count, best[MAX_EXPERTS];
     bool idle = GRID(0) >= *live;
     await_inputs();
     if (idle) return;
@@ -27,11 +26,11 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
     // The experts are dealt into lots. Only those as good as the `chosen`th best lot's best can be chosen.
     for (uint turn = 0; turn < LOTS * LOT_LANES / TEAM; turn++) {
         uint lot = turn + MEMBER / LOT_LANES;
-        ulong best = 0;
+        ulong top = 0;
         for (uint e = lot * LOT_LANES + MEMBER % LOT_LANES; e < experts; e += LOTS * LOT_LANES)
-            best = LARGER(best, rank_of(values[e], e));
-        best = lanes_max(best, LOT_LANES);
-        if (MEMBER % LOT_LANES == 0) tops[lot] = best;
+            top = LARGER(top, rank_of(values[e], e));
+        top = lanes_max(top, LOT_LANES);
+        if (MEMBER % LOT_LANES == 0) tops[lot] = top;
     }
     if (MEMBER == 0) count = 0;
     team_sync();
@@ -45,19 +44,20 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
         if (rank_of(values[e], e) >= bar) candidates[local_add(&count, 1)] = rank_of(values[e], e);
     team_sync();
 
-    for (uint i = MEMBER; i < count; i += TEAM) {
-        uint place = count_above(candidates[i], candidates, count), expert = index_of(candidates[i]);
-        if (place >= chosen) continue;
-        uint pair = GRID(0) * chosen + place;
-        ids[pair] = expert;
-        weights[place] = values[expert];
-        if (jobs) jobs[pair] = (Job){expert, 1, {pair}};
-    }
+    for (uint i = MEMBER; i < count; i += TEAM)
+        best[count_above(candidates[i], candidates, count)] = index_of(candidates[i]);
     team_sync();
+
+    float highest = values[best[0]], total = 0;
+    for (uint first = 0; first < chosen; first += LOT_LANES) {
+        uint place = first + MEMBER % LOT_LANES;
+        total += lanes_sum(place < chosen ? exp(values[best[place]] - highest) : 0, LOT_LANES);
+    }
     for (uint place = MEMBER; place < chosen; place += TEAM) {
-        float total = 0;
-        for (uint other = 0; other < chosen; other++) total += exp(weights[other] - weights[0]);
-        shares[GRID(0) * chosen + place] = exp(weights[place] - weights[0]) / total;
+        uint pair = GRID(0) * chosen + place, expert = best[place];
+        ids[pair] = expert;
+        shares[pair] = exp(values[expert] - highest) / total;
+        if (jobs) jobs[pair] = (Job){expert, 1, {pair}};
     }
 }
 

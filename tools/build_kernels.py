@@ -104,7 +104,8 @@ class Module:
     def _compile(self, flags: str) -> bytes:
         decoder = f"-DTYPE=<{self.decoder.name}>" if self.decoder else ""
         if self._codebook_type:
-            decoder += f" -DCODEBOOK={','.join(map(hex, codebooks.codebook(self._codebook_type)))}"
+            words = (f"ENTRY({word:#x}u)" for word in codebooks.codebook(self._codebook_type))
+            decoder += f" -DCODEBOOK={','.join(words)}"
         return self._run(f"{_CLANG} {flags} {decoder} {self.source.relative_to(SOURCES)} -o -", b"")
 
     def _run(self, command: str, given: bytes) -> bytes:

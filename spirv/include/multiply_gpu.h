@@ -31,8 +31,8 @@ INLINE void multiply_block(Real *sums, Block block, global const uint *input, ui
 
 #define SPAN_INPUT SPAN_WORDS
 
-// Eight copies of such a decoder take long to build. Arc has no instruction that picks levels.
-#if defined(GRID_TYPE) || defined(LEVELS) && defined(ARC)
+// Eight copies of such a decoder take Intel's compilers long to build. Arc has no instruction that picks levels.
+#if defined(ARC) && (defined(GRID_TYPE) || defined(LEVELS))
 #define LARGE_DECODER 1
 #else
 #define LARGE_DECODER 0

@@ -5,11 +5,15 @@
 #include "partials.h"
 
 // Small blocks are unrolled to keep as many loads in flight as one large block does.
-#define DEPTH (BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
+#define DEPTH (BLOCK_SPANS > 2 ? 1 : BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
 
 // The runs that share a tile ask for all of it.
 INLINE void fetch_tile(global const uchar *tile, uint blocks, uint slices) {
     fetch_shared(tile, blocks * (TILE * BLOCK_BYTES), RUN % slices * TILE + RUN_LANE, slices * TILE);
+}
+
+INLINE void fetch_slots(global const ulong *slots) {
+    if (GRID(0) == 0 && GRID(1) == 0 && MEMBER < MAX_EXPERTS / 16) fetch_early(slots + 16 * MEMBER);
 }
 
 // `starts` are where the job's rows begin in `input`.

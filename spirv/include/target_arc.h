@@ -28,6 +28,12 @@ INLINE int dot4(uint a, uint b, int sum) { return sum + dot(as_char4(a), as_char
 // words[RUN_LANE], for an address that the whole run shares. Nothing writes there meanwhile.
 INLINE uint run_word(global const uint *words) { return intel_sub_group_block_read(words); }
 
+// Loads all four, so that neighbours share the load.
+INLINE uint one_of_four(global const uint4 *address, uint i) {
+    uint4 four = *address;
+    return i & 2 ? i & 1 ? four.w : four.z : i & 1 ? four.y : four.x;
+}
+
 INLINE float4 from_bytes(uint word) { return CONVERT(as_char4(word), float4); }
 INLINE uint half_pair(float2 v) { return as_uint(CONVERT(v, half2)); }
 

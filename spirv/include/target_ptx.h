@@ -45,6 +45,12 @@ INLINE uint permute_bytes(uint4 table, uint indices) {
 
 INLINE uint run_word(global const uint *words) { return words[RUN_LANE]; }
 
+// Loads all four, so that neighbours share the load, unless choosing among them would go through memory.
+INLINE uint one_of_four(global const uint4 *address, uint i) {
+    uint4 four = *address;
+    return __builtin_constant_p(i) ? four[i] : ((global const uint *)address)[i];
+}
+
 // In assembly because LLVM 15's back end fails on vectors of half.
 OVERLOAD float from_half(ushort bits) {
     float value;

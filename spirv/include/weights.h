@@ -94,10 +94,8 @@ typedef struct {
 
 INLINE Word word(Block block, uint index) {
 #if !defined(CPU) && !defined(GRID_TYPE)
-    if (BLOCK_WORDS % 4 == 0 | index < BLOCK_WORDS / 4 * 4) {
-        uint4 four = ((global const uint4 *)block.words)[index / 4 * TILE + block.row];
-        return index & 2 ? index & 1 ? four.w : four.z : index & 1 ? four.y : four.x;
-    }
+    if (BLOCK_WORDS % 4 == 0 | index < BLOCK_WORDS / 4 * 4)
+        return one_of_four((global const uint4 *)block.words + index / 4 * TILE + block.row, index % 4);
 #endif
 #if !defined(WHOLE_TILE)
     return block.words[index * TILE + block.row];

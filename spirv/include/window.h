@@ -6,6 +6,7 @@
 
 #define PAGE 64      // tokens in a page of the KV cache
 #define JOB_ROWS 8   // rows that share one reading of a matrix
+#define MAX_EXPERTS 1024
 
 typedef struct {
     uint token;

@@ -4,7 +4,13 @@
 
 #define GRID_TYPE
 
-static TABLE uint grid[] = {CODEBOOK};
+#ifndef ENTRY
+#define ENTRY(ranks) ranks
+#endif
+#ifndef Entry
+#define Entry uint
+#endif
+static TABLE Entry grid[] = {CODEBOOK};
 
 #define EACH_EIGHT(i) UNROLL for (uint i = 0; i < 4; i++)
 
@@ -25,10 +31,4 @@ INLINE void look_up(Word *indices, uint count) {
 #else
     UNROLL for (uint i = 0; i < count; i++) indices[i] = grid[indices[i]];
 #endif
-}
-
-// From eight indices of four weights, leaves four entries of eight.
-INLINE void look_up_halves(Word *indices) {
-    look_up(indices, 8);
-    EACH_EIGHT(i) indices[i] = indices[2 * i] | indices[2 * i + 1] << 4;
 }

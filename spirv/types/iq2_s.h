@@ -7,10 +7,9 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word entries[4], high = word(block, 16 + span / 4) >> span % 4 * 8;
-    EACH_EIGHT(i) entries[i] = byte_of(word(block, span), i) | high << 8 - 2 * i & 0x300;
-    look_up(entries, 4);
-    set_codes(&c, entries, word(block, 8 + span));
+    Word indices[4], high = word(block, 16 + span / 4) >> span % 4 * 8;
+    EACH_EIGHT(i) indices[i] = byte_of(word(block, span), i) | high << 8 - 2 * i & 0x300;
+    set_codes(&c, indices, word(block, 8 + span));
     Word scales = word(block, 18 + span / 4) >> span % 4 * 8;
     UNROLL for (uint h = 0; h < 2; h++) set_scale(&c, h, block, scales >> 4 * h);
     return c;

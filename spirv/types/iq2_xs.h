@@ -6,14 +6,13 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word entries[4], signs = 0;
+    Word indices[4], signs = 0;
     EACH_EIGHT(i) {
         Word field = word(block, 2 * span + i / 2) >> i % 2 * 16;
-        entries[i] = field & 511;
+        indices[i] = field & 511;
         signs |= (field >> 9 & 127) << 8 * i;
     }
-    look_up(entries, 4);
-    set_codes(&c, entries, with_parity(signs));
+    set_codes(&c, indices, with_parity(signs));
     Word scales = word(block, 16 + span / 4) >> span % 4 * 8;
     UNROLL for (uint h = 0; h < 2; h++) set_scale(&c, h, block, scales >> 4 * h);
     return c;

@@ -5,10 +5,9 @@
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word entries[4], rest = word(block, 2 * span + 1);
-    EACH_EIGHT(i) entries[i] = byte_of(word(block, 2 * span), i);
-    look_up(entries, 4);
-    set_codes(&c, entries, packed_signs(rest));
+    Word indices[4], rest = word(block, 2 * span + 1);
+    EACH_EIGHT(i) indices[i] = byte_of(word(block, 2 * span), i);
+    set_codes(&c, indices, packed_signs(rest));
     set_scale(&c, 0, block, rest >> 28);
     return c;
 }

@@ -2,21 +2,17 @@
 #define CODE_BITS 6
 #define BLOCK_SPANS 8
 #define BLOCK_BYTES 98
+#define GRID_WEIGHTS 4
+// 32 plus half the magnitude, which is 4, 12, ... 52 or else 62.
+#define POSITIVE(ranks) (0x22222222u + 4 * (ranks) + ((ranks) + 0x01010101u >> 3 & 0x01010101u))
 #include "signed_grid.h"
-
-// 32 plus or minus half the magnitude, which is 4, 12, ... 52 or else 62.
-INLINE Word code_of(Word nibbles) {
-    Word ranks = bits(nibbles, 0, 3, 0);
-    return mirrored(0x22222222u + 4 * ranks + bits(ranks + 0x01010101u, 3, 1, 0), nibbles);
-}
 
 INLINE Codes decode(Block block, uint span) {
     Codes c;
-    Word entries[8];
-    EACH_WORD(i) entries[i] = byte_of(word(block, 2 * span + i / 4), i % 4);
-    look_up_halves(entries);
+    Word indices[8];
+    EACH_WORD(i) indices[i] = byte_of(word(block, 2 * span + i / 4), i % 4);
     Word rest = word(block, 16 + span);
-    set_codes(&c, entries, packed_signs(rest));
+    set_codes(&c, indices, packed_signs(rest));
     c.scale[0] = lone_half(block) * 0.5f * real(rest >> 27 | 1);
     c.offset[0] = 32 * c.scale[0];
     return c;

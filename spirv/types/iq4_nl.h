@@ -1,5 +1,6 @@
 // Lone scale. Words 0-3: codes.
 #include "parts.h"
+#define ENTRY(four) four
 #define LEVELS ((uint4)(CODEBOOK))
 #define SIGNED_CODES
 #define CODE_BITS 8

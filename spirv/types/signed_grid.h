@@ -1,29 +1,53 @@
 // IQ2 and IQ3: a grid of magnitudes, and a sign for each weight.
+//
+// The type defines GRID_WEIGHTS, 4 or 8 to an entry, and POSITIVE(ranks), the codes of four positive weights.
+// NEGATED negates those whose byte of `negative` is 1: unless the type says otherwise, about the middle code.
 #pragma once
+
+#ifndef NEGATED
+#define NEGATED(codes, negative) (((codes) ^ (negative) * ((1u << CODE_BITS) - 1)) + (negative))
+#endif
+
+#if defined(WHOLE_TILE) && defined(CPU)
+
+// Entries are ranks. With its sign, each then picks its code from a table of sixteen.
 #include "grid.h"
 
-// In each byte, the code for a rank in bits 0-2, negated by bit 3.
-INLINE Word code_of(Word nibbles);
-
-// Mirrors about the middle code, 2^(CODE_BITS - 1), the bytes whose nibble is negative.
-INLINE Word mirrored(Word codes, Word nibbles) {
-    Word negative = bits(nibbles, 3, 1, 0);
-    return (codes ^ (negative << CODE_BITS) - negative) + negative;
-}
-
-// `signs` has a bit for each of the span's weights.
-INLINE void set_codes(Codes *c, Word *entries, Word signs) {
+// `indices` are of the span's entries, and `signs` has a bit for each of its weights.
+INLINE void set_codes(Codes *c, Word *indices, Word signs) {
+    look_up(indices, 32 / GRID_WEIGHTS);
+    if (GRID_WEIGHTS == 4) EACH_EIGHT(i) indices[i] = indices[2 * i] | indices[2 * i + 1] << 4;
+    Word every = IOTA * 0x04040404u + 0x03020100u;
+    Word codes = NEGATED(POSITIVE(bits(every, 0, 3, 0)), bits(every, 3, 1, 0));
     EACH_WORD(i) {
         // Each nibble keeps its own bit of the eight, which adding 7 carries to its top.
         Word own = byte_of(signs, i / 2) * 0x01010101u & 0x88442211u;
-        Word nibbles = bits(entries[i / 2] | own + 0x77777777u & 0x88888888u, i % 2 * 4, 4, 0);
-#if defined(WHOLE_TILE) && defined(CPU)
-        c->codes[i] = pick_bytes(code_of(IOTA * 0x04040404u + 0x03020100u).s0123, nibbles);
-#else
-        c->codes[i] = code_of(nibbles);
-#endif
+        Word nibbles = bits(indices[i / 2] | own + 0x77777777u & 0x88888888u, i % 2 * 4, 4, 0);
+        c->codes[i] = pick_bytes(codes.s0123, nibbles);
     }
 }
+
+#else
+
+// Entries are the codes of positive weights.
+#if GRID_WEIGHTS == 4
+#define ENTRY(ranks) POSITIVE(ranks)
+#else
+#define ENTRY(ranks) POSITIVE(ranks & 0x0f0f0f0fu) | (ulong)POSITIVE(ranks >> 4 & 0x0f0f0f0fu) << 32
+#define Entry ulong
+#endif
+#include "grid.h"
+
+INLINE void set_codes(Codes *c, Word *indices, Word signs) {
+    Word nibbles[2] = {bits(signs, 0, 4, 0), bits(signs, 4, 4, 0)};
+    EACH_WORD(i) {
+        Word positive = GRID_WEIGHTS == 4 ? grid[indices[i]] : as_uint2((ulong)grid[indices[i / 2]])[i % 2];
+        Word negative = as_uchar4(nibbles[i % 2])[i / 2] * 0x00204081u & 0x01010101u;
+        c->codes[i] = NEGATED(positive, negative);
+    }
+}
+
+#endif
 
 // Each byte holds seven signs. The eighth makes the number of minuses even.
 INLINE Word with_parity(Word signs) {

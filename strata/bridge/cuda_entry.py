@@ -11,7 +11,7 @@ A graph is one chain of kernels. From sm_90 on, each may start as soon as the on
 import re
 
 # Where a kernel first needs what earlier ones wrote, if not at its start. Before it, a kernel may read
-# only memory that no list writes.
+# only what was complete two barriers earlier.
 AWAIT_INPUTS = b"// await inputs"
 
 _ENTRY = re.compile(rb"(\.entry\s+[\w$]+\s*\()([^)]*)(\)[^{]*\{)")

@@ -28,7 +28,7 @@ class NgramEmbedding:
     def __call__(self, step: Step, places: Places, residual: Rows) -> None:
         key, value = project(step, look_up(step, self._table), self._key_value)
         admitted = admit(step, residual, key, value, self._norms, self._epsilon)
-        self._convolution.add(step, places, residual, admitted, value.width)
+        self._convolution.add(step, places, residual, admitted)
 
 
 def _read_table(source: Source) -> NgramTable:

@@ -1,6 +1,6 @@
 """Which kernels exist, and the team sizes that they were built with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from strata.ops.program import KernelId
@@ -57,6 +57,9 @@ class Target:
         """Whether to use a fast source's kernels rather than the plain ones."""
         able = bool(self.xmx) if source.endswith("_xmx") else not self.cpu
         return able and source not in self.distrusted
+
+    def without(self, source: str) -> "Target":
+        return replace(self, distrusted=self.distrusted | {source})
 
     def packing_quirks(self, weights: str) -> int:
         wide = not self.cpu and not weights.startswith(("IQ1", "IQ2", "IQ3"))

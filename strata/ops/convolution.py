@@ -1,5 +1,7 @@
 """Causal convolution over positions. See spirv/convolution.cl."""
 
+import math
+
 from strata.ops.attention import Places
 from strata.ops.program import Kind, Storage
 from strata.ops.records import JOB_ROWS, divide_up, round_up
@@ -7,6 +9,7 @@ from strata.ops.step import Rows, Step
 from strata.ops.weights import Vector
 
 MAX_TAPS = 4
+_TEAM_CHANNELS = 256
 _UNIT_TEAMS = 256  # on a GPU; more would spend their time finding the earlier rows
 
 
@@ -32,9 +35,9 @@ class Convolution:
         self._launch(step, places, y, x, size, unit_heads, padding, adding=False)
         return y
 
-    def add(self, step: Step, places: Places, target: Rows, x: Rows, size: int) -> None:
-        """target += silu of the convolution. A team takes `size` channels."""
-        self._launch(step, places, target, x, size, 0, 1, adding=True)
+    def add(self, step: Step, places: Places, target: Rows, x: Rows) -> None:
+        """target += silu of the convolution."""
+        self._launch(step, places, target, x, math.gcd(x.width, _TEAM_CHANNELS), 0, 1, adding=True)
 
     def _launch(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 import anyio
 import anyio.to_thread
 
+from strata._errors import DeviceError, DeviceLostError
 from strata._paths import SPIRV_DIR
 from strata.ops.catalogue import Target, needs_large_registers
 from strata.ops.program import KernelId
@@ -26,23 +27,44 @@ class Kernels:
         self._modules: dict[_Variant, Module] = {}
 
     async def build(
-        self, kernels: Iterable[KernelId], progress: Callable[[int, int], object] = lambda *_: None
-    ) -> None:
-        """Builds the modules that these need, and no others. `progress` gets the count done and the total."""
-        wanted = {(kernel.module, kernel.constants) for kernel in kernels} - self._modules.keys()
+        self,
+        kernels: Iterable[KernelId],
+        progress: Callable[[int, int], object] = lambda *_: None,
+        *,
+        forgiving: bool = False,
+    ) -> dict[_Variant, str]:
+        """Builds the modules that these need, and no others. `progress` gets the count done and the total.
+
+        If `forgiving`, a fast module that the driver refuses is no error, and is returned with the reason.
+        """
+        wanted = {kernel.variant: kernel for kernel in kernels if kernel.variant not in self._modules}
+        faults = {}
         limiter = anyio.CapacityLimiter(min(len(os.sched_getaffinity(0)), _MAX_BUILDERS))
 
         async def build(variant: _Variant) -> None:
-            self._modules[variant] = await anyio.to_thread.run_sync(self._load, *variant, limiter=limiter)
-            progress(len(wanted & self._modules.keys()), len(wanted))
+            try:
+                self._modules[variant] = await anyio.to_thread.run_sync(self._load, *variant, limiter=limiter)
+            except DeviceError as error:
+                if isinstance(error, DeviceLostError) or not (forgiving and wanted[variant].fast):
+                    raise
+                faults[variant] = f"does not build ({error})"
+            progress(len(wanted.keys() & self._modules.keys()), len(wanted))
 
         progress(0, len(wanted))
         async with anyio.create_task_group() as tasks:
             for variant in sorted(wanted):
                 tasks.start_soon(build, variant)
+        return faults
+
+    def passed(self, kernel: KernelId) -> bool:
+        """Whether its module has ever passed its trial with this device and driver."""
+        return kernel.variant in self._modules and self._modules[kernel.variant].passed()
+
+    def note_pass(self, kernel: KernelId) -> None:
+        self._modules[kernel.variant].note_pass()
 
     def __getitem__(self, kernel: KernelId) -> Kernel:
-        return self._modules[kernel.module, kernel.constants].kernel(kernel.name, indirect=kernel.indirect)
+        return self._modules[kernel.variant].kernel(kernel.name, indirect=kernel.indirect)
 
     def _load(self, module: str, constants: tuple[int, ...]) -> Module:
         spirv = (SPIRV_DIR / f"{module}.spv").read_bytes()

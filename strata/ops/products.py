@@ -16,7 +16,8 @@ _CPU_RUN_BYTES = 128 << 10
 _CPU_BATCH_ROWS = 64  # BATCH_ROWS in product_cpu.h
 _XMX_ROWS = 128  # ROWS in product_xmx.cl
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
-_UNIT_RUNS = 64  # that keep one Xe-core or multiprocessor busy
+_UNIT_RUNS = 24  # that keep one Xe-core or multiprocessor busy
+_SLICE_BYTES = 256  # of a row; with more, the tiles that a card has begun would outgrow its cache
 _GATED_TILES = 4  # of a team in product_fused.cl
 
 
@@ -163,4 +164,5 @@ def _share_out(step: Step, run: Run, place: Region | Jobs) -> tuple[int, int]:
 def _slices(step: Step, run: Run, place: Region | Jobs, most: int) -> int:
     """Enough to fill the card. They fix the order of a sum, so they must not depend on the window's rows."""
     wanted = divide_up(_UNIT_RUNS * step.target.units, run.tiles * _fan_out(place))
+    wanted = max(wanted, divide_up(run.slab.row_bytes, _SLICE_BYTES))
     return divide_up(run.slab.blocks, divide_up(run.slab.blocks, min(most, wanted)))

@@ -44,6 +44,26 @@ class KernelId:
     indirect: bool = False  # follows addresses that are stored in a buffer
 
     @property
+    def source(self) -> str:
+        return self.module.partition(".")[0]
+
+    @property
+    def weights(self) -> str | None:
+        """The name of the type that it decodes."""
+        _, *weights, _ = self.module.upper().split(".")
+        return weights[0] if weights else None
+
+    @property
+    def fast(self) -> bool:
+        """A source named NAME_HOW does on a GPU what plain sources can do too."""
+        return "_" in self.source
+
+    @property
+    def variant(self) -> tuple[str, tuple[int, ...]]:
+        """What is built at once."""
+        return self.module, self.constants
+
+    @property
     def label(self) -> str:
         """Its name for people, such as `embed.q4_k/embed`."""
         return f"{self.module.removesuffix('.cpu').removesuffix('.gpu')}/{self.name}"

@@ -74,7 +74,7 @@ class Step:
         moved: Traffic | None = None,
     ) -> None:
         x, y, z = (*grid, 1, 1)[:3]
-        team = team or self.target.team(kernel.module.partition(".")[0])
+        team = team or self.target.team(kernel.source)
         self.commands.append(Launch(kernel, (x, y, z), team, tuple(writes), tuple(reads), numbers, moved))
 
     @contextmanager

@@ -24,6 +24,7 @@ from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
 from strata.worker.replay import Hooks, Replayer
 from strata.worker.timing import Timekeeper
+from strata.worker.vetting import build_and_vet
 from strata.ze.adapter import DeviceInfo
 from strata.ze.device import Device
 
@@ -93,10 +94,20 @@ class Runner:
         report: Callable[[Loading], None],
     ) -> Self:
         kernels = Kernels(device)
-        plan = make_plan(model, load, kernels.target, _room(device.info))
-        commands = (command for program in plan.programs.by_shape.values() for command in transfers(program))
-        needed = [pack_kernel(kernels.target), *(c.kernel for c in commands if isinstance(c, Launch))]
-        await kernels.build(needed, lambda done, total: report(Loading("kernels", done, total)))
+        sound = False
+        while not sound:  # each turn that fails has set a fast source aside
+            plan = make_plan(model, load, kernels.target, _room(device.info))
+            commands = (
+                command for program in plan.programs.by_shape.values() for command in transfers(program)
+            )
+            needed = [pack_kernel(kernels.target), *(c.kernel for c in commands if isinstance(c, Launch))]
+            sound = await build_and_vet(
+                device,
+                kernels,
+                needed,
+                load.window_timeout,
+                lambda *counts: report(Loading("kernels", *counts)),
+            )
 
         binding = Binding(device, kernels, plan.layout)
         uploader = Uploader(device, kernels, reader, load.window_timeout)

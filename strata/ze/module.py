@@ -47,6 +47,7 @@ class Module:
         # A driver may refuse an id that the module does not declare.
         declared = {key: word(constants[key]).value for key in constant_ids(spirv) & constants.keys()}
         path = module_cache.path_for(adapter.identity, spirv + flags, declared)
+        self._verdict = path.with_suffix(".passed")
         if binary := module_cache.read(path):
             try:
                 self._handle = self._create(ze.ZE_MODULE_FORMAT_NATIVE, binary, {})
@@ -72,6 +73,13 @@ class Module:
                 _log.warning("this driver spills %d bytes in %s, which may be slow: update it", spilled, name)
             self._kernels[name, indirect] = Kernel(handle, name, properties.numKernelArgs)
         return self._kernels[name, indirect]
+
+    def passed(self) -> bool:
+        """Whether `note_pass` was ever called for this code on this device and driver."""
+        return module_cache.read(self._verdict) is not None
+
+    def note_pass(self) -> None:
+        module_cache.write(self._verdict, b"")
 
     def destroy(self) -> None:
         for kernel in self._kernels.values():

@@ -133,7 +133,7 @@ async def test_the_ngram_gate_and_its_dilated_convolution(rig, rng, width, strea
         values = np.frombuffer(x.floats.storage.contents, np.float32).reshape(step.rows, -1)
         residual, key, value = given_rows(values[:, :wide]), x.columns(wide, wide), x.columns(2 * wide, width)
         admitted = admit(step, residual, key, value, [*map(given_vector, norms)], 1e-6)
-        convolution.add(step, places, residual, admitted, width)
+        convolution.add(step, places, residual, admitted)
         return residual
 
     found, where = await run_windows(rig, WINDOWS, inputs, operation)

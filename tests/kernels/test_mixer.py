@@ -6,10 +6,13 @@ import pytest
 from strata.ops.mixer import Mixer
 from strata.ops.rowwise import Branch
 from tests.support.blocks import meaning
-from tests.support.rig import error, given, given_rows, given_vector
+from tests.support.devices import DEVICES
+from tests.support.rig import error, given, given_rows, given_vector, unoptimised_rig
 
 FLOAT32 = 2e-5
 FAN_IN = 11
+
+rig = unoptimised_rig(DEVICES)
 
 
 def sigmoid(x):

@@ -13,20 +13,13 @@ from strata.ops.weights import Experts
 from strata.weights.types import BY_NAME
 from tests.support.blocks import meaning, with_factors
 from tests.support.devices import DEVICES
-from tests.support.rig import Rig, error, given, given_rows
+from tests.support.rig import error, given, given_rows, unoptimised_rig
 
 FLOAT32 = 1e-5  # what rounding in float32 explains
 EIGHT_BITS = 0.015  # normal values, rounded to 8 bits in spans of 32, move by about 0.005
 
 
-@pytest.fixture(scope="module", params=DEVICES)
-def rig(request, tmp_path_factory):
-    """These tests build every type's kernels and hardly run them, so optimising would be most of the time."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("STRATA_SIM_OPTIMISE", "0")
-        rig = Rig(request.param, tmp_path_factory.mktemp("weights"))
-    yield rig
-    rig.close()
+rig = unoptimised_rig(DEVICES)
 
 
 def width_of(name, blocks):

@@ -11,17 +11,13 @@ from strata.ops.weights import Experts
 from strata.weights.types import BY_NAME
 from tests.support.blocks import meaning
 from tests.support.devices import CARDS
-from tests.support.rig import Rig, error, given_rows
+from tests.support.rig import error, given_rows, unoptimised_rig
 
 FLOAT32 = 1e-5
 QUICK = ("F16", "Q4_K", "IQ2_S")
 
 
-@pytest.fixture(scope="module", params=CARDS)
-def rig(request, tmp_path_factory):
-    rig = Rig(request.param, tmp_path_factory.mktemp("weights"))
-    yield rig
-    rig.close()
+rig = unoptimised_rig(CARDS)
 
 
 def halved(values):
@@ -32,7 +28,12 @@ def halved(values):
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.verify) for name in WEIGHT_TYPES]
 )
 async def test_dense_at_awkward_sizes(rig, rng, name):
-    for outputs, blocks, rows, live in [(37, 1, 21, 1), (20, 19, 80, 70), (149, 3, 300, 243)]:
+    for outputs, blocks, rows, live in [
+        (37, 1, 21, 1),
+        (20, 19, 80, 70),
+        (16, 2, 64, 50),
+        (149, 3, 300, 243),
+    ]:
         slab, data = rig.slab(rng, name, outputs, blocks * max(BY_NAME[name].block_weights, 32))
         values = rng.standard_normal((rows, slab.columns), np.float32)
         step = rig.step(rows, live, prompt=True)

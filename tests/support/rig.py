@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from strata.bridge.select import open_device
 from strata.experts.upload import Piece, Uploader, pieces_of
@@ -39,6 +40,20 @@ def error(actual, expected):
     """The worst row's distance, relative to its length. NaN passes no comparison."""
     assert actual.shape == expected.shape
     return np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
+
+
+def unoptimised_rig(devices):
+    """A fixture for tests that build many kernels and hardly run them: optimising would be most of the time."""
+
+    @pytest.fixture(scope="module", params=devices)
+    def rig(request, tmp_path_factory):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("STRATA_SIM_OPTIMISE", "0")
+            rig = Rig(request.param, tmp_path_factory.mktemp("weights"))
+        yield rig
+        rig.close()
+
+    return rig
 
 
 class Rig:
