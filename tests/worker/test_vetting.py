@@ -49,7 +49,7 @@ async def vet(rig, kernels):
 @pytest.mark.parametrize(("card", "xmx"), [("a770", 8), ("b70", 16)])
 def test_each_fast_kernel_of_real_models_runs_in_its_trial_and_not_in_the_plain_one(card, xmx):
     target = Target("gpu", 32, xmx)
-    fast = {kernel for kernel in launched_kernels(card) if kernel.fast}
+    fast = {kernel for kernel, _ in launched_kernels(card) if kernel.fast}
     assert len({kernel.source for kernel in fast}) == 6
 
     def launched(way, kernel):
