@@ -73,16 +73,18 @@ async def _run(device: Device, kernels: Kernels, step: Step, results: list[Rows]
     given = [storage for storage in storages(step.commands) if storage.contents]
     uploads = [Copy(storage.at(), Storage("trial", storage.nbytes, Kind.HOST).at()) for storage in given]
     downloads = [Copy(Storage("trial", rows.floats.nbytes, Kind.HOST).at(), rows.floats) for rows in results]
-    program = [*uploads, *step.commands, *downloads]
-    binding = Binding(device, kernels, Layout([program], [], device.info.max_alloc_bytes))
+    program = [*step.commands, *downloads]
+    binding = Binding(device, kernels, Layout([uploads, program], [], device.info.max_alloc_bytes))
     for storage, upload in zip(given, uploads, strict=True):
         binding.view(upload.source)[:] = storage.contents or b""
-    commands = binding.record("trial", program)
-    await device.compute.submit([commands]).wait(timeout)
+    # Apart, since a kernel may read its weights and the window's records ahead of its barrier.
+    for part in (uploads, program):
+        commands = binding.record("trial", part)
+        await device.compute.submit([commands]).wait(timeout)
+        commands.destroy()
     found = [
         np.frombuffer(binding.view(copy.target), np.float32).reshape(step.rows, -1)[:, : rows.width].copy()
         for rows, copy in zip(results, downloads, strict=True)
     ]
-    commands.destroy()
     binding.free()
     return found

@@ -29,6 +29,12 @@ def model(tmp_path_factory):
     return functools.cache(lambda name: reference_files.write(tmp_path_factory.mktemp(name), RECIPES[name]))
 
 
+@pytest.fixture(autouse=True)
+def no_fast_kernel_is_set_aside(caplog):
+    yield
+    assert not [record for record in caplog.get_records("call") if "fast kernel" in record.getMessage()]
+
+
 def log_softmax(case):
     return np.array(case["last_logits"]) - np.logaddexp.reduce(case["last_logits"])
 

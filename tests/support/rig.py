@@ -43,7 +43,7 @@ def error(actual, expected):
 
 
 def unoptimised_rig(devices):
-    """A fixture for tests that build many kernels and hardly run them: optimising would be most of the time."""
+    """A fixture for tests that build many kernels and hardly run them: optimising would be most of it."""
 
     @pytest.fixture(scope="module", params=devices)
     def rig(request, tmp_path_factory):

@@ -46,6 +46,7 @@ async def vet(rig, kernels):
     return await vetting.build_and_vet(rig.device, rig.kernels, kernels, DEADLINE, lambda *_: None)
 
 
+@pytest.mark.skipif("cpu" not in DEVICES, reason="the impersonated cards need the CPU runtime")
 @pytest.mark.parametrize(("card", "xmx"), [("a770", 8), ("b70", 16)])
 def test_each_fast_kernel_of_real_models_runs_in_its_trial_and_not_in_the_plain_one(card, xmx):
     target = Target("gpu", 32, xmx)
