@@ -27,11 +27,13 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     local Partials partials;
     allow_registers(80);
     uint place = RUN / slices, tile = GRID(0) * team_tiles + place;
-    if (!jobs && tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
+    if (jobs) fetch_slots(slots);
+    else if (tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
     await_inputs();
     TAKE_JOB(ROWS);
     uint starts[JOB_ROWS];
     EACH(r, JOB_ROWS, ROWS) starts[r] = INPUT_START(r);
+    if (jobs && tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
 
     if (tile < tiles) multiply_slice(partials, tile_of(matrix, tile, blocks), blocks, slices, input, starts, count);
     team_sync();

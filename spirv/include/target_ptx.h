@@ -33,11 +33,14 @@ INLINE int dot4(uint a, uint b, int sum) {
 // Look-up tables avoid constant memory, which serves a warp one address at a time.
 #define TABLE global const
 
-// For each byte of `indices`, all below 16, that byte of the table. prmt picks among eight, by nibbles.
-INLINE uint permute_bytes(uint4 table, uint indices) {
-    uint nibbles = __nvvm_prmt(indices | indices >> 4, 0, 0x20), low = nibbles & 0x7777;
-    uint first = __nvvm_prmt(table.x, table.y, low), second = __nvvm_prmt(table.z, table.w, low);
-    return __nvvm_prmt(first, second, 0x3210 | nibbles >> 1 & 0x4444);
+// The bytes of the table that a word's low nibbles name, and those that its high nibbles do. prmt picks
+// among eight bytes, by four nibbles.
+INLINE uint2 pick_by_nibbles(uint4 table, uint nibbles) {
+    uint within = nibbles & 0x77777777, which = 0x32103210 | nibbles >> 1 & 0x44444444;
+    uint2 picked;
+    UNROLL for (uint i = 0; i < 2; i++, within >>= 16, which >>= 16)
+        picked[i] = __nvvm_prmt(__nvvm_prmt(table.x, table.y, within), __nvvm_prmt(table.z, table.w, within), which);
+    return (uint2)(__nvvm_prmt(picked.x, picked.y, 0x6420), __nvvm_prmt(picked.x, picked.y, 0x7531));
 }
 
 #define RUN ((uint)__nvvm_read_ptx_sreg_tid_x() / 16)

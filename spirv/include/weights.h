@@ -57,9 +57,7 @@ INLINE Word bits(Word w, uint from, uint count, uint to) {
 
 // For each byte of `indices`, all below 16, that byte of the table.
 INLINE Word pick_bytes(uint4 table, Word indices) {
-#if defined(PTX)
-    return permute_bytes(table, indices);
-#elif defined(WHOLE_TILE) && defined(CPU)
+#if defined(WHOLE_TILE) && defined(CPU)
 #define PICK(four) as_uint4(x86_pshufb(as_char16(table), as_char16(indices.four)))
     return (Word)(PICK(s0123), PICK(s4567), PICK(s89ab), PICK(scdef));
 #else
@@ -111,7 +109,13 @@ INLINE Word word(Block block, uint index) {
 // `decode`, with any indices replaced by their levels.
 INLINE Codes codes_of(Block block, uint span) {
     Codes c = decode(block, span);
-#ifdef LEVELS
+#if defined(LEVELS) && defined(PTX)
+    UNROLL for (uint i = 0; i < 4; i++) {
+        uint2 levels = pick_by_nibbles(LEVELS, c.codes[i] | c.codes[i + 4] << 4);  // the word as it was loaded
+        c.codes[i] = levels.x;
+        c.codes[i + 4] = levels.y;
+    }
+#elif defined(LEVELS)
     EACH_WORD(i) c.codes[i] = pick_bytes(LEVELS, c.codes[i]);
 #endif
     return c;

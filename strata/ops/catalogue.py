@@ -62,7 +62,7 @@ class Target:
         return replace(self, distrusted=self.distrusted | {source})
 
     def packing_quirks(self, weights: str) -> int:
-        wide = not self.cpu and not weights.startswith(("IQ1", "IQ2", "IQ3"))
+        wide = not self.cpu and not has_grid(weights)
         return _PACKING_QUIRKS.get(weights, 0) | _WIDE * wide
 
     def team(self, source: str) -> int:
@@ -72,6 +72,10 @@ class Target:
         shape = f"xmx{self.xmx}" if source.endswith("_xmx") else self.shape
         module = ".".join([source, *([weights.lower()] if weights else []), shape])
         return KernelId(module, name, constants, indirect=source.startswith("product"))
+
+
+def has_grid(weights: str) -> bool:
+    return weights.startswith(("IQ1", "IQ2", "IQ3"))
 
 
 def needs_large_registers(module: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from strata.ops.catalogue import Target
+from strata.ops.catalogue import Target, has_grid
 from strata.ops.program import KernelId, Region
 from strata.ops.records import JOB_ROWS, TILE, divide_up
 from strata.ops.rowwise import swiglu
@@ -49,7 +49,11 @@ def project_routed(step: Step, x: Rows, stack: Stack, jobs: Jobs) -> list[Rows]:
 def project_gated(step: Step, x: Rows, gate_up: Stack, place: Region | Jobs, following: int = 0) -> Rows:
     """silu(gate · x) * (up · x). The next product will read `following` bytes from behind the matrix."""
     run, *others = gate_up.runs
-    if others or step.prompt or not step.target.trusts("product_fused"):
+    # Fused, a tile has few slices. That matters more than a launch where a grid's look-ups leave a card idle.
+    starved = (
+        has_grid(run.slab.type.name) and _wanted_slices(step, run, place) > 2 * _GPU_RUNS // _GATED_TILES
+    )
+    if others or starved or step.prompt or not step.target.trusts("product_fused"):
         return swiglu(step, *_multiply(step, x, gate_up.runs, place))
     y = step.new_input("hidden", run.slab.rows, _fan_out(place))
     slices = _slices(step, run, place, _GPU_RUNS // _GATED_TILES)
@@ -162,7 +166,12 @@ def _share_out(step: Step, run: Run, place: Region | Jobs) -> tuple[int, int]:
 
 
 def _slices(step: Step, run: Run, place: Region | Jobs, most: int) -> int:
-    """Enough to fill the card. They fix the order of a sum, so they must not depend on the window's rows."""
-    wanted = divide_up(_UNIT_RUNS * step.target.units, run.tiles * _fan_out(place))
-    wanted = max(wanted, divide_up(run.slab.row_bytes, _SLICE_BYTES))
+    """They fix the order of a sum, so they must not depend on the window's rows."""
+    wanted = max(_wanted_slices(step, run, place), divide_up(run.slab.row_bytes, _SLICE_BYTES))
     return divide_up(run.slab.blocks, divide_up(run.slab.blocks, min(most, wanted)))
+
+
+def _wanted_slices(step: Step, run: Run, place: Region | Jobs) -> int:
+    """Enough to fill the card."""
+    runs = _UNIT_RUNS * step.target.units * (3 if has_grid(run.slab.type.name) else 1)
+    return divide_up(runs, run.tiles * _fan_out(place))

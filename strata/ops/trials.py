@@ -5,6 +5,7 @@ The same seed gives the same inputs. No I/O.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -34,7 +35,7 @@ class Trial:
 
     def __init__(self, target: Target, kernel: KernelId, gain: float = 1.0) -> None:
         """`gain` is the size of a weight of the kernel's type here, which `of_gain` measures."""
-        self._target = target
+        self._target = replace(target, units=1)  # small work is then shared out as a model's is
         self._rng = np.random.default_rng(0)
         self._type = BY_NAME[kernel.weights or "F32"]
         self._gain = gain
