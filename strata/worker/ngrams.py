@@ -37,7 +37,7 @@ class NgramFeed:
         self._fetch: _Fetch | None = None
 
     def is_few(self, tokens: int) -> bool:
-        """Whether a window of so many tokens suits `begin` and `finish`. Any window suits `filling`."""
+        """Whether a window of so many tokens suits `fill`. Any window suits `filling`."""
         return tokens <= MAX_DECODE_ROWS and tokens * len(self._table.sizes) <= DEPTH
 
     async def begin(self, texts: list[list[int]]) -> None:
@@ -56,8 +56,9 @@ class NgramFeed:
             texts, rows, missing, self._reader.start_burst(slab.path, offsets, size) if missing else None
         )
 
-    async def finish(self, count: memoryview, target: memoryview, spin: bool) -> None:
-        """Writes the rows last begun, and their count."""
+    async def fill(self, spans: Sequence[Span], count: memoryview, target: memoryview, spin: bool) -> None:
+        """Writes the spans' rows and their count."""
+        await self.begin(texts_of(spans))
         data = await self._land(spin)
         count.cast("I")[0] = len(data) // self._row_bytes
         target[: len(data)] = data
@@ -89,12 +90,12 @@ class NgramFeed:
 
         async def work() -> None:
             if absent.any():
-                distinct, places = np.unique(numbers[absent], return_inverse=True)
-                read = await self._read(distinct, progress)
-                rows[absent] = read[places]
+                places = np.flatnonzero(absent)
+                places = places[np.argsort(numbers[places])]
+                rows[places] = read = await self._read(numbers[places], progress)
                 filled.set()
                 await anyio.lowlevel.checkpoint()  # the device gets its work first
-                self._cache.put(distinct, read)
+                self._cache.put(numbers[places], read)
             for span in spans:
                 if span.upcoming:
                     ahead = self._table.rows_for([*span.earlier, *span.tokens], span.upcoming).ravel()

@@ -19,7 +19,7 @@ from strata.weights.direct import DirectReader
 from strata.weights.small import read_floats
 from strata.worker.exchange import Exchange
 from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Ready, Window
-from strata.worker.ngrams import NgramFeed, texts_of
+from strata.worker.ngrams import NgramFeed
 from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
 from strata.worker.replay import Hooks, Replayer
@@ -130,8 +130,7 @@ class Runner:
             return await self._run(window, body, Hooks(progress, launched, None))
         count, target = self._lookups[body]
         if self._ngrams.is_few(rows) and not window.spans[0].upcoming:
-            await self._ngrams.begin(texts_of(window.spans))
-            fill = partial(self._ngrams.finish, count, target, self.on_card)
+            fill = partial(self._ngrams.fill, window.spans, count, target, self.on_card)
             return await self._run(window, body, Hooks(progress, launched, fill))
         async with self._ngrams.filling(window.spans, count, target, lambda: progress(-1)) as filled:
             return await self._run(window, body, Hooks(progress, launched, filled.wait))

@@ -157,10 +157,9 @@ async def test_a_few_tokens_get_their_rows_whatever_was_begun_before(stored, cac
             earlier, tokens = (
                 rng.choices([1, 2, END_OF_TEXT], k=rng.randrange(least, 8)) for least in (0, 1)
             )
-            texts = texts_of([Span(0, len(earlier), tokens, 0, [], earlier)])
-            await feed.begin(rng.choice([texts, [[5, 6, rng.randrange(99)]]]))
-            await feed.begin(texts)
-            await feed.finish(count, target, spin)
+            spans = [Span(0, len(earlier), tokens, 0, [], earlier)]
+            await feed.begin(rng.choice([texts_of(spans), [[5, 6, rng.randrange(99)]]]))
+            await feed.fill(spans, count, target, spin)
             await anyio.lowlevel.checkpoint()
             rows = np.array(target).reshape(-1, ROW_BYTES)[: count.cast("I")[0]]
             assert np.array_equal(rows, data[table.rows_for(earlier, tokens).ravel()])
