@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from strata.ops.catalogue import Target, has_grid
 from strata.ops.program import KernelId, Region
-from strata.ops.records import JOB_ROWS, TILE, divide_up
+from strata.ops.records import JOB_ROWS, SPAN, TILE, divide_up
 from strata.ops.rowwise import swiglu
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Matrix, Run, Slab, Stack
@@ -17,6 +17,7 @@ _CPU_BATCH_ROWS = 64  # BATCH_ROWS in product_cpu.h
 _XMX_ROWS = 128  # ROWS in product_xmx.cl
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
 _UNIT_RUNS = 24  # that keep one Xe-core or multiprocessor busy
+_UNIT_TEAMS = 3  # so many are shared out evenly enough
 _SLICE_BYTES = 256  # of a row; with more, the tiles that a card has begun would outgrow its cache
 _GATED_TILES = 4  # of a team in product_fused.cl
 
@@ -49,10 +50,9 @@ def project_routed(step: Step, x: Rows, stack: Stack, jobs: Jobs) -> list[Rows]:
 def project_gated(step: Step, x: Rows, gate_up: Stack, place: Region | Jobs, following: int = 0) -> Rows:
     """silu(gate · x) * (up · x). The next product will read `following` bytes from behind the matrix."""
     run, *others = gate_up.runs
-    # Fused, a tile has few slices. That matters more than a launch where a grid's look-ups leave a card idle.
-    starved = (
-        has_grid(run.slab.type.name) and _wanted_slices(step, run, place) > 2 * _GPU_RUNS // _GATED_TILES
-    )
+    # A fused team is long where it looks weights up in a grid, and a card shares out a few of those badly.
+    teams = run.slab.rows // SPAN * _fan_out(place)
+    starved = has_grid(run.slab.type.name) and teams < _UNIT_TEAMS * step.target.units
     if others or starved or step.prompt or not step.target.trusts("product_fused"):
         return swiglu(step, *_multiply(step, x, gate_up.runs, place))
     y = step.new_input("hidden", run.slab.rows, _fan_out(place))
@@ -162,16 +162,15 @@ def _share_out(step: Step, run: Run, place: Region | Jobs) -> tuple[int, int]:
     if step.target.cpu:
         return max(1, _CPU_RUN_BYTES // (TILE * run.slab.row_bytes)), 1
     slices = min(2, run.slab.blocks) if step.prompt else _slices(step, run, place, _GPU_RUNS)
-    return max(1, _GPU_RUNS // 2 // slices), slices
+    tiles = max(1, _GPU_RUNS // 2 // slices)
+    # An odd number of runs would leave half of a 32-wide sub-group idle.
+    return tiles + (tiles * slices % 2 if slices < _GPU_RUNS // 2 else 0), slices
 
 
 def _slices(step: Step, run: Run, place: Region | Jobs, most: int) -> int:
     """They fix the order of a sum, so they must not depend on the window's rows."""
-    wanted = max(_wanted_slices(step, run, place), divide_up(run.slab.row_bytes, _SLICE_BYTES))
-    return divide_up(run.slab.blocks, divide_up(run.slab.blocks, min(most, wanted)))
-
-
-def _wanted_slices(step: Step, run: Run, place: Region | Jobs) -> int:
-    """Enough to fill the card."""
-    runs = _UNIT_RUNS * step.target.units * (3 if has_grid(run.slab.type.name) else 1)
-    return divide_up(runs, run.tiles * _fan_out(place))
+    filling = divide_up(_UNIT_RUNS * step.target.units, run.tiles * _fan_out(place))
+    blocks, wanted = run.slab.blocks, min(most, max(filling, divide_up(run.slab.row_bytes, _SLICE_BYTES)))
+    # Equal slices end together.
+    near = (count for count in (wanted, wanted + 1, wanted - 1) if 1 < count <= most and blocks % count == 0)
+    return next(near, divide_up(blocks, divide_up(blocks, wanted)))

@@ -1,5 +1,6 @@
 """What goes where on a device, decided before anything is allocated. No I/O."""
 
+import contextlib
 from dataclasses import dataclass
 
 from strata._errors import OptionError
@@ -17,6 +18,7 @@ from strata.worker.programs import Programs
 # Kernels index a window's activations with 32 bits.
 MAX_PREFILL = 32_768
 _AUTO_PREFILL = {"cpu": 512, "gpu": 2048}
+_ROOMY_PREFILL = 4096  # on a card that holds every expert beside it
 # Multiply-adds that a chunk may spend on the positions before it: seconds on two cores, or on a card.
 _CHUNK_WORK = {"cpu": 1 << 39, "gpu": 1 << 42}
 # An A770 reads wrong bytes from an allocation of 4 GiB or more.
@@ -64,7 +66,16 @@ class Plan:
 
 def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Plan:
     """Raises OptionError, with the numbers, if it cannot fit."""
-    prefill = min(load.prefill or _AUTO_PREFILL[target.shape], load.max_context)
+    usual = _AUTO_PREFILL[target.shape]
+    if load.prefill is None and not target.cpu and load.max_context > usual:
+        with contextlib.suppress(OptionError):
+            if not (roomy := _plan(model, load, target, room, _ROOMY_PREFILL)).streams:
+                return roomy
+    return _plan(model, load, target, room, load.prefill or usual)
+
+
+def _plan(model: Architecture, load: Load, target: Target, room: Room, prefill: int) -> Plan:
+    prefill = min(prefill, load.max_context)
     if prefill > MAX_PREFILL:
         raise OptionError(f"a prefill of {prefill} tokens is too long; use {MAX_PREFILL} at most")
     programs = Programs(model, target, prefill)

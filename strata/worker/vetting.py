@@ -53,7 +53,7 @@ async def _try(device: Device, kernels: Kernels, kernel: KernelId, timeout: floa
     target, gain = kernels.target, 1.0
     if kernel.weights and kernel.source.endswith("_fused"):
         (sample,) = await _run(device, kernels, *Trial(target, kernel).of_gain(), timeout)
-        gain = float(np.sqrt(np.mean(sample**2)))
+        gain = float(np.sqrt(np.mean(sample**2))) or 1.0
     fast, plain = [
         await _run(device, kernels, *Trial(way, kernel, gain).of_kernel(kernel.source), timeout)
         for way in (target, target.without(kernel.source))

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import strata
-from tests.support import tiny_model
-from tests.support.answers import answer, greedy, prompt_logprobs
+from tests.support import reference_files, tiny_model
+from tests.support.answers import answer, assert_repeats_agree, greedy, prompt_logprobs
 from tests.support.devices import DEVICES, slow_on_sims
+from tools.reference_models import RECIPES
 
 PROMPT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=75)
 EXPERTS = tiny_model.LAYERS * tiny_model.EXPERTS
@@ -40,3 +41,12 @@ async def test_chunks_and_decode_differ_only_by_rounding(tmp_path, device, archi
         chunked = await prompt_logprobs(engine, text)
     assert np.allclose(whole, chunked, rtol=0, atol=0.01)
     assert np.allclose(whole[49:], [token.logprob for token in tokens], rtol=0, atol=0.01)
+
+
+@pytest.mark.verify
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("device", [name for name in DEVICES if not name.startswith("sim:")])
+async def test_a_hundred_repeats_have_the_same_bits(tmp_path, device):
+    path = reference_files.write(tmp_path, RECIPES["qwen4exp-real-heads"])
+    async with strata.Engine.open(path, device=device) as engine:
+        await assert_repeats_agree(engine, [token % engine.info.vocab_size for token in PROMPT * 4], 8)

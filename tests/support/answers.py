@@ -17,3 +17,9 @@ async def prompt_logprobs(engine, prompt):
     """Of every token but the first."""
     events = engine.generate(prompt, max_tokens=0, prompt_logprobs=True)
     return [event.logprob async for event in events if isinstance(event, strata.PromptToken)][1:]
+
+
+async def assert_repeats_agree(engine, prompt, count):
+    """Log-probabilities are float32, so a race that moved any bit on the way would show."""
+    first, *others = [await answer(engine, prompt, count, seed=5, top_logprobs=20) for _ in range(100)]
+    assert all(tokens == first[0] for tokens, _ in others)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import strata
+from tests.support.devices import DEVICES
 from tests.support.real_models import models_folder
 
 WRITER = Path(__file__).parents[3] / "shared/bench/standin.py"
@@ -55,7 +56,7 @@ def standin(mix):
 @pytest.mark.parametrize("mix", ["q2_0", "iq3_s"])
 async def test_logits_agree_with_llama_cpp(peer_logprobs, mix):
     model, prompt = standin(mix), random.Random(0).choices(range(248_000), k=PROMPT)
-    async with strata.Engine.open(model, max_context=256) as engine:
+    async with strata.Engine.open(model, device=DEVICES[0], max_context=256) as engine:
         events = engine.generate(prompt, max_tokens=GENERATED, seed=1, top_logprobs=20, prompt_logprobs=True)
         tokens = [event async for event in events if isinstance(event, strata.Token | strata.PromptToken)]
     assert len(tokens) == PROMPT + GENERATED
