@@ -21,7 +21,8 @@ TEAM_KERNEL void convolve(global float *output, global float *ring, global const
     Row row = rows[GRID(0)];
     global const Vec *earlier[MAX_TAPS];
     UNROLL for (uint back = 0; back < MAX_TAPS; back++)
-        earlier[back] = input_before(input, ring, rows, GRID(0), back * dilation, stride, entries, length, width);
+        earlier[back] =
+            input_before(input, ring, rows, GRID(0), back * dilation, stride, entries, length, width);
     uint reached = SMALLER(taps, row.position / dilation + 1);
     global Vec *kept = AS_VECS(ring + ring_index(row, 0, entries, length, width));
 
@@ -69,7 +70,8 @@ TEAM_KERNEL void admit(global float *residual, global float *normed, global cons
         xx = fma(x[i], x[i], xx);
         kk = fma(k[i], k[i], kk);
         vv = fma(v[i], v[i], vv);
-        xk = fma(x[i] * CONST_VECS(query_weights + stream)[i], k[i] * CONST_VECS(key_weights + stream)[i], xk);
+        Vec query = x[i] * CONST_VECS(query_weights + stream)[i];
+        xk = fma(query, k[i] * CONST_VECS(key_weights + stream)[i], xk);
     }
 #define MEAN(v) (team_sum(sum_of(v), space) / width)
     float agreement = team_sum(sum_of(xk), space) * rsqrt((float)width);

@@ -23,6 +23,10 @@ typedef float Line;
 #define LINE(array, i) (array)[(i) * LANES + RUN_LANE]
 #define LINES(name, count) local Line name[(count) * LANES]
 
+#define BETA(row, head) sigmoid(gates[(row) * gate_stride + (head)])
+#define GAMMA(row, head) \
+    (rates[head] * softplus(gates[(row) * gate_stride + gamma_start + (head)] + biases[head]))
+
 INLINE Line sum_of_runs(Line value, local Line *parts) {
     if (RUNS == 1) return value;
     team_sync();
@@ -69,12 +73,13 @@ TEAM_KERNEL void recur(global float *restrict output, global float *restrict sta
 }
 
 // A member has CHAINS consecutive lines of `count` at a time, from `first` on.
-#define EACH_BATCH(first, count) ROLLED for (uint first = RUN * CHAINS; first < (count); first += RUNS * CHAINS)
+#define EACH_BATCH(first, count) \
+    ROLLED for (uint first = RUN * CHAINS; first < (count); first += RUNS * CHAINS)
 #define EACH_CHAIN(c) EACH(c, 8, CHAINS)
 
 // sums[c] += the sum over j < depth of matrix[c * down + j * across] * line j.
-INLINE void accumulate(Line *sums, global const float *matrix, uint down, uint across, local const Line *lines,
-                       uint depth) {
+INLINE void accumulate(Line *sums, global const float *matrix, uint down, uint across,
+                       local const Line *lines, uint depth) {
     _Pragma("unroll 4") for (uint j = 0; j < depth; j++)
         EACH_CHAIN(c) sums[c] = fma((Line)matrix[c * down + j * across], LINE(lines, j), sums[c]);
 }
@@ -97,7 +102,8 @@ TEAM_KERNEL void prepare(global Steps *restrict steps, global const float *restr
         gamma[i] = start + i < *live ? GAMMA(start + i, head) : 0;
     }
     for (uint i = RUN; i < STEPS; i += RUNS)
-        for (uint d = RUN_LANE; d < SIZE; d += LANES) ((local float *)keys)[d * STEPS + i] = k[i * stride + d];
+        for (uint d = RUN_LANE; d < SIZE; d += LANES)
+            ((local float *)keys)[d * STEPS + i] = k[i * stride + d];
     team_sync();
     for (uint i = MEMBER; i < STEPS; i += TEAM) {
         float before = 0, after = 0;
@@ -129,7 +135,8 @@ TEAM_KERNEL void prepare(global Steps *restrict steps, global const float *restr
     if (RUN) return;
     ROLLED for (uint i = 0; i < STEPS; i++) {
         Line line = COLUMN == i ? (Line)beta[i] : 0;
-        for (uint j = 0; j < i; j++) line = fma((Line)-((local float *)below)[i * STEPS + j], LINE(keys, j), line);
+        for (uint j = 0; j < i; j++)
+            line = fma((Line)-((local float *)below)[i * STEPS + j], LINE(keys, j), line);
         AT(out->solve + i * STEPS) = LINE(keys, i) = line;
     }
 }
@@ -149,7 +156,8 @@ TEAM_KERNEL void scan(global float *restrict output, global float *restrict stat
 
     for (uint start = 0; start < *live; start += STEPS) {
         global const Steps *in = steps + start / STEPS * GRID_SIZE(0) + head;
-        global const float *q = qkv + (ulong)start * stride + head % key_heads * SIZE, *k = q + key_heads * SIZE;
+        global const float *q = qkv + (ulong)start * stride + head % key_heads * SIZE;
+        global const float *k = q + key_heads * SIZE;
         global const float *v = qkv + (ulong)start * stride + (2 * key_heads + head) * SIZE + column;
         global float *out = output + ((ulong)start * GRID_SIZE(0) + head) * SIZE + column;
         Line sums[8];
@@ -157,7 +165,8 @@ TEAM_KERNEL void scan(global float *restrict output, global float *restrict stat
         EACH_BATCH(first, STEPS) {
             EACH_CHAIN(c) sums[c] = 0;
             accumulate(sums, k + first * stride, stride, 1, s, SIZE);
-            EACH_CHAIN(c) LINE(surprise, first + c) = AT(v + (first + c) * stride) - in->kept[first + c] * sums[c];
+            EACH_CHAIN(c)
+                LINE(surprise, first + c) = AT(v + (first + c) * stride) - in->kept[first + c] * sums[c];
         }
         team_sync();
         EACH_BATCH(first, STEPS) {

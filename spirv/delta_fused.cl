@@ -20,7 +20,8 @@ INLINE float dot_heads(local const Vec *a, local const Vec *b) {
 
 // The sum of four lines' lanes in a run.
 INLINE Vec sum_of_lines(Vec v) {
-    UNROLL for (uint mask = 4; mask < 16; mask *= 2) UNROLL for (uint i = 0; i < VEC; i++) v[i] += exchange(v[i], mask);
+    UNROLL for (uint mask = 4; mask < 16; mask *= 2)
+        UNROLL for (uint i = 0; i < VEC; i++) v[i] += exchange(v[i], mask);
     return v;
 }
 
@@ -31,7 +32,8 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, global 
                          uint stride, uint key_heads, uint entries, uint length, uint taps, GATE_NUMBERS,
                          uint output_gate_stride, uint with_silu, float epsilon) {
     local Vec heads[4][MAX_SIZE / VEC];  // q, k, v, and what the norm of the output is multiplied by
-    local Vec known[2][MAX_SIZE / VEC], read[2][MAX_SIZE / VEC], changes[MAX_SIZE / VEC], outputs[MAX_SIZE / VEC];
+    local Vec known[2][MAX_SIZE / VEC], read[2][MAX_SIZE / VEC];
+    local Vec changes[MAX_SIZE / VEC], outputs[MAX_SIZE / VEC];
     allow_registers(128);
     uint head = GRID(0), first = GRID(1), width = (2 * key_heads + GRID_SIZE(0)) * SIZE;
     if (first >= *live || (first && rows[first - 1].table == rows[first].table)) return;
@@ -55,10 +57,12 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, global 
         }
         await_inputs();
 
-        float2 logits = (float2)(gates[row * gate_stride + head], gates[row * gate_stride + gamma_start + head]);
+        global const float *own_gates = gates + row * gate_stride + head;
+        float2 logits = (float2)(own_gates[0], own_gates[gamma_start]);
         if (MEMBER < 3 * VECS) {
             Vec latest = earlier[0][channel];
-            heads[part][own] = convolved(earlier, tap_weights, width, taps, SMALLER(taps, position + 1), channel);
+            uint reached = SMALLER(taps, position + 1);
+            heads[part][own] = convolved(earlier, tap_weights, width, taps, reached, channel);
             if (part == 2 || head < key_heads) kept[channel] = latest;
         } else if (MEMBER < 4 * VECS) {
             Vec z = CONST_VECS(output_gate + row * output_gate_stride)[head * VECS + own];
@@ -84,7 +88,8 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, global 
         }
         float beta = sigmoid(logits.x), decay = exp(rate * softplus(logits.y + bias));
         float q_scale = rsqrt(dot_heads(heads[0], heads[0]) + 1e-6f) * rsqrt((float)SIZE);
-        float k_scale = rsqrt(dot_heads(heads[1], heads[1]) + 1e-6f), agreement = dot_heads(heads[0], heads[1]);
+        float k_scale = rsqrt(dot_heads(heads[1], heads[1]) + 1e-6f);
+        float agreement = dot_heads(heads[0], heads[1]);
         team_sync();
         if (MEMBER < VECS) {
             Vec change = k_scale * beta * (heads[2][own] - decay * k_scale * (known[0][own] + known[1][own]));

@@ -29,7 +29,8 @@ TEAM_KERNEL void scan(global float *restrict output, global float *restrict stat
     allow_registers(128);
     uint head = GRID(0), column = MEMBER % 4, line = MEMBER / 4, count = *live;
     global Vec *stored = AS_VECS(strip_of(state, rows[0], entries, GRID(1)));
-    if (line < VECS) EACH_FOURTH(i) s[4 * line + i][column] = rows[0].position ? stored[(4 * line + i) * 4 + column] : 0;
+    if (line < VECS)
+        EACH_FOURTH(i) s[4 * line + i][column] = rows[0].position ? stored[(4 * line + i) * 4 + column] : 0;
 
     ROLLED for (uint start = 0; start < count; start += STEPS) {
         global const float *first = qkv + (ulong)start * stride;
@@ -74,7 +75,8 @@ TEAM_KERNEL void scan(global float *restrict output, global float *restrict stat
         }
         team_sync();
         if (line >= STEPS) {
-            Vec read = combine((local Vec *)prepared.fields.reach + (line - STEPS) * 4, change, column, faded);
+            local Vec *reach = (local Vec *)prepared.fields.reach + (line - STEPS) * 4;
+            Vec read = combine(reach, change, column, faded);
             ulong at = ((ulong)(start + line - STEPS) * GRID_SIZE(0) + head) * VECS + GRID(1) * 4 + column;
             AS_VECS(output)[at] = read * rsqrt((float)SIZE);
         }

@@ -60,12 +60,12 @@ INLINE void multiply(local Partials partials, global const uchar *tile, uint blo
 }
 
 INLINE void fetch(global const uchar *tile, uint blocks, uint first, uint most, uint end) {
-    if (first < end)
-        fetch_spans(block_of(tile, blocks, first / BLOCK_SPANS, 0), first % BLOCK_SPANS, SMALLER(most, end - first));
+    Block block = block_of(tile, blocks, first / BLOCK_SPANS, 0);
+    if (first < end) fetch_spans(block, first % BLOCK_SPANS, SMALLER(most, end - first));
 }
 
-// `down` times a piece of weights * (R + branch), to sums[row][stream][piece][stride], and that piece's sum of
-// squares. It leaves R as it was. Grid: (groups of tiles, pieces of a stream, streams).
+// `down` times a piece of weights * (R + branch), to sums[row][stream][piece][stride], and that piece's
+// sum of squares. It leaves R as it was. Grid: (groups of tiles, pieces of a stream, streams).
 TEAM_KERNEL void lower(global float *sums, global float *squares, global const uchar *matrix,
                        global const float *residual, global const float *weights, BRANCH_POINTERS,
                        global const uint *live, uint tiles, uint stride, BRANCH_NUMBERS) {
@@ -76,7 +76,8 @@ TEAM_KERNEL void lower(global float *sums, global float *squares, global const u
     enum { SLICES = RUNS / TEAM_TILES, SLICE_SPANS = PIECE_SPANS / SLICES };
     uint stream = GRID(2), blocks = STREAMS * SPANS / BLOCK_SPANS, vecs = SPANS * SPAN_LANES;
     uint origin = stream * SPANS + GRID(1) * PIECE_SPANS, first = origin + RUN % SLICES * SLICE_SPANS;
-    global const uchar *tile = tile_of(matrix, SMALLER(GRID(0) * TEAM_TILES + RUN / SLICES, tiles - 1), blocks);
+    uint own_tile = SMALLER(GRID(0) * TEAM_TILES + RUN / SLICES, tiles - 1);
+    global const uchar *tile = tile_of(matrix, own_tile, blocks);
     fetch(tile, blocks, first, SLICE_SPANS, (stream + 1) * SPANS);
     uint i = GRID(1) * PIECE_VECS + MEMBER % PIECE_VECS, at = SMALLER(i, vecs - 1);
     Vec weight = CONST_VECS(weights)[stream * vecs + at];
@@ -94,10 +95,12 @@ TEAM_KERNEL void lower(global float *sums, global float *squares, global const u
     multiply(partials, tile, blocks, first, SLICE_SPANS, (stream + 1) * SPANS, inputs, origin, count);
     team_sync();
 
-    uint r = RUN % JOB_ROWS, piece = (r * STREAMS + stream) * PIECES + GRID(1), column = GRID(0) * TILE + RUN_LANE;
+    uint r = RUN % JOB_ROWS, piece = (r * STREAMS + stream) * PIECES + GRID(1);
+    uint column = GRID(0) * TILE + RUN_LANE;
     if (r >= count) return;
     if (RUN < JOB_ROWS) {
-        if (column < 4 * tiles) AS_VECS(sums + piece * stride)[column] = total_of(partials[r], SLICES, RUN_LANE);
+        if (column < 4 * tiles)
+            AS_VECS(sums + piece * stride)[column] = total_of(partials[r], SLICES, RUN_LANE);
     } else if (squares && column == 0) {
         float square = 0;
         UNROLL for (uint run = 0; run < PIECE_RUNS; run++) square += run_squares[r][run];

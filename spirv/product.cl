@@ -33,9 +33,11 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     TAKE_JOB(ROWS);
     uint starts[JOB_ROWS];
     EACH(r, JOB_ROWS, ROWS) starts[r] = INPUT_START(r);
-    if (jobs && tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
-
-    if (tile < tiles) multiply_slice(partials, tile_of(matrix, tile, blocks), blocks, slices, input, starts, count);
+    if (tile < tiles) {
+        global const uchar *bytes = tile_of(matrix, tile, blocks);
+        if (jobs) fetch_tile(bytes, blocks, slices);
+        multiply_slice(partials, bytes, blocks, slices, input, starts, count);
+    }
     team_sync();
     uint r = RUN % slices * 4 + RUN_LANE / 4;
     ROLLED for (; tile < tiles && r < count; r += 4 * slices)

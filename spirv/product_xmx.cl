@@ -91,8 +91,8 @@ INLINE void multiply(Sums sums[DOWN][ACROSS], local const Stage *stage, uint cou
 }
 
 // `count` need be no more exact than the fourth of ROWS that it ends in.
-INLINE void multiply_spans(Sums sums[DOWN][ACROSS], local Stage *stages, global const uchar *tile, uint blocks,
-                           global const uint4 *input, uint *starts, uint count) {
+INLINE void multiply_spans(Sums sums[DOWN][ACROSS], local Stage *stages, global const uchar *tile,
+                           uint blocks, global const uint4 *input, uint *starts, uint count) {
     uint spans = blocks * BLOCK_SPANS, turns = spans * PASSES, fourths = WOVEN ? count / 32 : 4;
     Load load;
     load_inputs(&load, input, starts, 0, fourths);
@@ -130,7 +130,8 @@ TEAM_KERNEL void product(global float *restrict output, PRODUCT_READS(uint4), PR
 #ifdef ARC
     MULTIPLY(count);
 #else
-    UNROLL for (uint fourths = 1; fourths <= 4; fourths++) if (divide_up(count, 32) == fourths) MULTIPLY(32 * fourths);
+    UNROLL for (uint fourths = 1; fourths <= 4; fourths++)
+        if (divide_up(count, 32) == fourths) MULTIPLY(32 * fourths);
 #endif
 
     // The sums leave through local memory, which lines them up for wide stores.

@@ -21,7 +21,8 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
     bool idle = GRID(0) >= *live;
     await_inputs();
     if (idle) return;
-    _Pragma("unroll 4") for (uint e = MEMBER; e < experts; e += TEAM) values[e] = logits[(ulong)GRID(0) * stride + e];
+    _Pragma("unroll 4") for (uint e = MEMBER; e < experts; e += TEAM)
+        values[e] = logits[(ulong)GRID(0) * stride + e];
 
     // The experts are dealt into lots. Only those as good as the `chosen`th best lot's best can be chosen.
     for (uint turn = 0; turn < LOTS * LOT_LANES / TEAM; turn++) {
@@ -65,7 +66,8 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
 // The order of the experts, and within each, varies from run to run and changes no result.
 TEAM_KERNEL void group(global Job *jobs, global const uint *ids, global const uint *live, uint experts,
                        uint chosen, uint job_count, uint job_rows) {
-    local uint places[MAX_EXPERTS], used;  // a place is job * job_rows + row in it; at first these count pairs
+    // A place is job * job_rows + a row in it. At first they count each expert's pairs.
+    local uint places[MAX_EXPERTS], used;
     uint pairs = *live * chosen, batch[IN_FLIGHT];
     for (uint e = MEMBER; e < experts; e += TEAM) places[e] = 0;
     if (MEMBER == 0) used = 0;

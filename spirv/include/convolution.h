@@ -13,17 +13,17 @@ INLINE ulong ring_index(Row row, uint distance, uint entries, uint length, uint 
 }
 
 // The input `distance` positions before the window's row `number`.
-INLINE global const Vec *input_before(global const float *input, global const float *ring, global const Row *rows,
-                                      uint number, uint distance, uint stride, uint entries, uint length,
-                                      uint width) {
+INLINE global const Vec *input_before(global const float *input, global const float *ring,
+                                      global const Row *rows, uint number, uint distance, uint stride,
+                                      uint entries, uint length, uint width) {
     bool near = distance <= number && rows[number - distance].table == rows[number].table;
     return CONST_VECS(near ? input + (ulong)(number - distance) * stride
                            : ring + ring_index(rows[number], distance, entries, length, width));
 }
 
 // silu of Vec `i` of the convolution. Only the first `reached` of the earlier inputs exist.
-INLINE Vec convolved(global const Vec **earlier, global const float *weights, uint width, uint taps, uint reached,
-                     uint i) {
+INLINE Vec convolved(global const Vec **earlier, global const float *weights, uint width, uint taps,
+                     uint reached, uint i) {
     Vec inputs[MAX_TAPS] = {0}, factors[MAX_TAPS] = {0}, sum = 0;
     EACH(back, MAX_TAPS, reached) {
         inputs[back] = earlier[back][i];

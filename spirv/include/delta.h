@@ -15,8 +15,6 @@
 // `gates` has each row's logits of beta, and those of gamma from `gamma_start` on.
 #define GATE_POINTERS global const float *gates, global const float *rates, global const float *biases
 #define GATE_NUMBERS uint gate_stride, uint gamma_start
-#define BETA(row, head) sigmoid(gates[(row) * gate_stride + (head)])
-#define GAMMA(row, head) (rates[head] * softplus(gates[(row) * gate_stride + gamma_start + (head)] + biases[head]))
 
 INLINE float softplus(float x) {
     float e = exp(x);

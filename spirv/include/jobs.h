@@ -7,8 +7,8 @@
 #include "window.h"
 
 #define PRODUCT_READS(Input)                                                                       \
-    global const uchar *restrict matrix, global const Input *restrict input, global const uint *restrict live, \
-        global const Job *restrict jobs, global const ulong *restrict slots
+    global const uchar *restrict matrix, global const Input *restrict input,                       \
+        global const uint *restrict live, global const Job *restrict jobs, global const ulong *restrict slots
 #define PRODUCT_NUMBERS uint offset, uint fan_out, uint tiles, uint blocks
 
 // Sets `job` and `count`, and points `matrix` at the weights, or returns from the kernel.

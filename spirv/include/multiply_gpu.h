@@ -31,7 +31,7 @@ INLINE void multiply_block(Real *sums, Block block, global const uint *input, ui
 
 #define SPAN_INPUT SPAN_WORDS
 
-// Eight copies of such a decoder take Intel's compilers long to build. Arc has no instruction that picks levels.
+// Intel's compilers take long over eight copies of such a decoder. Arc has no instruction that picks levels.
 #if defined(ARC) && (defined(GRID_TYPE) || defined(LEVELS))
 #define LARGE_DECODER 1
 #else

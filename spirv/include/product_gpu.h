@@ -5,7 +5,8 @@
 #include "partials.h"
 
 // Small blocks are unrolled to keep as many loads in flight as one large block does.
-#define DEPTH (BLOCK_SPANS > 2 ? 1 : BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
+#define SMALL_DEPTH (BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
+#define DEPTH (BLOCK_SPANS > 2 ? 1 : SMALL_DEPTH)
 
 // The runs that share a tile ask for all of it.
 INLINE void fetch_tile(global const uchar *tile, uint blocks, uint slices) {

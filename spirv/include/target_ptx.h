@@ -38,8 +38,10 @@ INLINE int dot4(uint a, uint b, int sum) {
 INLINE uint2 pick_by_nibbles(uint4 table, uint nibbles) {
     uint within = nibbles & 0x77777777, which = 0x32103210 | nibbles >> 1 & 0x44444444;
     uint2 picked;
-    UNROLL for (uint i = 0; i < 2; i++, within >>= 16, which >>= 16)
-        picked[i] = __nvvm_prmt(__nvvm_prmt(table.x, table.y, within), __nvvm_prmt(table.z, table.w, within), which);
+    UNROLL for (uint i = 0; i < 2; i++, within >>= 16, which >>= 16) {
+        uint first = __nvvm_prmt(table.x, table.y, within), second = __nvvm_prmt(table.z, table.w, within);
+        picked[i] = __nvvm_prmt(first, second, which);
+    }
     return (uint2)(__nvvm_prmt(picked.x, picked.y, 0x6420), __nvvm_prmt(picked.x, picked.y, 0x7531));
 }
 

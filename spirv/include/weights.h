@@ -2,8 +2,8 @@
 //
 // A tile is 16 rows, interleaved a 32-bit word at a time: [block][word][row]. So a lane, of a GPU
 // or of a CPU vector, owns a row, every load is aligned and contiguous, and no sum crosses lanes.
-// On a GPU a lane loads 16 bytes at once, so a block's words go in fours, [four][row][4], as far as they last.
-// Grid types stay as they are: their decoders are too long to unroll, and take a word from each of many fours.
+// A GPU's lane loads 16 bytes at once, so there a block's words go in fours, [four][row][4], while they
+// last. Grid types stay as they are: an Arc decodes them a span at a time, from words of many fours.
 // A block whose size is no multiple of four has one lone fp16 field; those come first in the tile,
 // as [block][row]. A tile takes exactly the bytes that its rows take in the file.
 //
@@ -111,7 +111,7 @@ INLINE Codes codes_of(Block block, uint span) {
     Codes c = decode(block, span);
 #if defined(LEVELS) && defined(PTX)
     UNROLL for (uint i = 0; i < 4; i++) {
-        uint2 levels = pick_by_nibbles(LEVELS, c.codes[i] | c.codes[i + 4] << 4);  // the word as it was loaded
+        uint2 levels = pick_by_nibbles(LEVELS, c.codes[i] | c.codes[i + 4] << 4);  // the word as loaded
         c.codes[i] = levels.x;
         c.codes[i + 4] = levels.y;
     }
