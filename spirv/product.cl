@@ -9,7 +9,7 @@
 #endif
 
 KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint output_stride,
-                    uint team_tiles, uint slices) {
+                    uint team_tiles, uint slices, uint following) {
 #ifdef CPU
     TAKE_JOB(ROWS == 1 ? 1 : BATCH_ROWS);
     uint starts[BATCH_ROWS];
@@ -27,7 +27,7 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     local Partials partials;
     allow_registers(80);
     uint place = RUN / slices, tile = GRID(0) * team_tiles + place;
-    if (jobs) fetch_slots(slots);
+    if (jobs) fetch_tables(slots);
     else if (tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
     await_inputs();
     TAKE_JOB(ROWS);
@@ -38,6 +38,7 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
         if (jobs) fetch_tile(bytes, blocks, slices);
         multiply_slice(partials, bytes, blocks, slices, input, starts, count);
     }
+    fetch_following(tile_of(matrix, tiles, blocks), following);
     team_sync();
     uint r = RUN % slices * 4 + RUN_LANE / 4;
     ROLLED for (; tile < tiles && r < count; r += 4 * slices)

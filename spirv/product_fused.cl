@@ -10,15 +10,15 @@ KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint
     local Partials partials;
     allow_registers(96);
     uint place = RUN / slices, tile = place / 2 * tiles + 2 * GRID(0) + place % 2;
-    if (jobs) fetch_slots(slots);
+    if (jobs) fetch_tables(slots);
     else fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
     await_inputs();
     TAKE_JOB(ROWS);
-    uint starts[JOB_ROWS], team = 4 * slices * TILE;
+    uint starts[JOB_ROWS];
     EACH(r, JOB_ROWS, ROWS) starts[r] = INPUT_START(r);
     if (jobs) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
     multiply_slice(partials, tile_of(matrix, tile, blocks), blocks, slices, input, starts, count);
-    fetch_shared(tile_of(matrix, 2 * tiles, blocks), following, GRID(0) * team + MEMBER, GRID_SIZE(0) * team);
+    fetch_following(tile_of(matrix, 2 * tiles, blocks), following);
     team_sync();
     if (MEMBER >= JOB_ROWS * SPAN_LANES) return;
     uint r = SMALLER(MEMBER / SPAN_LANES, count - 1);

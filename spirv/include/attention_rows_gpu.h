@@ -36,34 +36,21 @@ INLINE void put(local Stage *stage, uint4 *held) {
     EACH_HELD(j, HELD) stage->pieces[held_cell(HELD, j) * PITCH + MEMBER % PIECES] = held[j];
 }
 
-// Reading queries limits a large group, so given the registers a member takes two keys and half the group.
-#define OWN_KEYS (ROOMY && QUERIES > 4 ? 2 : 1)
-#define OWN_QUERIES divide_up(QUERIES, OWN_KEYS)
-#define MOST_OWN (ROOMY ? MOST_QUERIES / 2 : MOST_QUERIES)
-#define KEY_STEP (STRETCH / OWN_KEYS)
-#define EACH_OWN_KEY(k) EACH(k, 2, OWN_KEYS)
-#define EACH_OWN_QUERY(j) EACH(j, MOST_OWN, OWN_QUERIES)
-
 INLINE void score_slices(local Stage *stage) {
-    uint slice = MEMBER / STRETCH, cell = MEMBER % KEY_STEP;
-    uint query = MEMBER % STRETCH / KEY_STEP * OWN_QUERIES;
-    if (slice >= SIZE / PIECE / SLICE) return;
-    float dots[MOST_OWN][2] = {0};
+    uint first = MEMBER / STRETCH * SLICE;
+    if (first >= SIZE / PIECE) return;
+    float dots[MOST_QUERIES];
+    EACH(j, MOST_QUERIES, QUERIES) dots[j] = 0;
     TIGHT_LOOP for (uint step = 0; step < SLICE; step++) {
-        uint i = slice * SLICE + step;
-        float8 keys[2] = {0};
-        EACH_OWN_KEY(k) {
-            uint4 piece = stage->pieces[(cell + k * KEY_STEP) * PITCH + i];
-            keys[k] = (float8)(quad_values(piece.lo, KEY_BITS), quad_values(piece.hi, KEY_BITS));
-        }
-        EACH_OWN_QUERY(j) {
-            local const float4 *q = stage->queries + (query + j) * (SIZE / 4) + 2 * i;
-            float4 low = q[0], high = q[1];
-            EACH_OWN_KEY(k) dots[j][k] = add_dot(keys[k].hi, high, add_dot(keys[k].lo, low, dots[j][k]));
+        uint i = first + step;
+        uint4 piece = stage->pieces[MEMBER % STRETCH * PITCH + i];
+        float4 low = quad_values(piece.lo, KEY_BITS), high = quad_values(piece.hi, KEY_BITS);
+        EACH(j, MOST_QUERIES, QUERIES) {
+            local const float4 *q = stage->queries + j * (SIZE / 4) + 2 * i;
+            dots[j] = add_dot(high, q[1], add_dot(low, q[0], dots[j]));
         }
     }
-    EACH_OWN_QUERY(j) EACH_OWN_KEY(k)
-        stage->scores[query + j][slice * STRETCH + cell + k * KEY_STEP] = dots[j][k];
+    EACH(j, MOST_QUERIES, QUERIES) stage->scores[j][MEMBER] = dots[j];
 }
 
 // Turns scores into weights. `stat` is the query's largest score, and this member's part of its total.

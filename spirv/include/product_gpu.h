@@ -13,8 +13,18 @@ INLINE void fetch_tile(global const uchar *tile, uint blocks, uint slices) {
     fetch_shared(tile, blocks * (TILE * BLOCK_BYTES), RUN % slices * TILE + RUN_LANE, slices * TILE);
 }
 
-INLINE void fetch_slots(global const ulong *slots) {
-    if (GRID(0) == 0 && GRID(1) == 0 && MEMBER < MAX_EXPERTS / 16) fetch_early(slots + 16 * MEMBER);
+// The first team asks for the tables on the way to an expert's weights.
+INLINE void fetch_tables(global const ulong *slots) {
+    if (GRID(0) || GRID(1)) return;
+    fetch_shared(slots, 8 * MAX_EXPERTS, MEMBER, get_local_size(0));
+#if defined(GRID_TYPE) && defined(PTX)
+    fetch_shared(grid, sizeof(grid), MEMBER, get_local_size(0));
+#endif
+}
+
+// A job's teams ask for the bytes from `start` on that the next launch will read.
+INLINE void fetch_following(global const uchar *start, uint nbytes) {
+    fetch_shared(start, nbytes, GRID(0) * get_local_size(0) + MEMBER, GRID_SIZE(0) * get_local_size(0));
 }
 
 // `starts` are where the job's rows begin in `input`.

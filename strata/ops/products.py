@@ -54,7 +54,7 @@ def project_gated(step: Step, x: Rows, gate_up: Stack, place: Region | Jobs, fol
     teams = run.slab.rows // SPAN * _fan_out(place)
     starved = has_grid(run.slab.type.name) and teams < _UNIT_TEAMS * step.target.units
     if others or starved or step.prompt or not step.target.trusts("product_fused"):
-        return swiglu(step, *_multiply(step, x, gate_up.runs, place))
+        return swiglu(step, *_multiply(step, x, gate_up.runs, place, following))
     y = step.new_input("hidden", run.slab.rows, _fan_out(place))
     slices = _slices(step, run, place, _GPU_RUNS // _GATED_TILES)
     step.launch(
@@ -103,7 +103,9 @@ def _on_matrix_engines(step: Step) -> bool:
     return step.prompt and step.target.trusts("product_xmx")
 
 
-def _multiply(step: Step, x: Rows, runs: Sequence[Run], place: Region | Jobs) -> list[Rows]:
+def _multiply(
+    step: Step, x: Rows, runs: Sequence[Run], place: Region | Jobs, following: int = 0
+) -> list[Rows]:
     """`place` is a dense matrix's memory, or the jobs that lead to each expert's."""
     slabs = [slab for run in runs for slab in run.slabs]
     *firsts, width = accumulate((slab.tiles * TILE for slab in slabs), initial=0)
@@ -119,7 +121,7 @@ def _multiply(step: Step, x: Rows, runs: Sequence[Run], place: Region | Jobs) ->
             kernel = step.target.kernel("product", "product", min(job_rows(step), JOB_ROWS), weights=weights)
             team_tiles, slices = _share_out(step, run, place)
             values, team = _decode_form(x, run), 1 if step.target.cpu else TILE * team_tiles * slices
-            numbers += [team_tiles, slices]
+            numbers += [team_tiles, slices, following if run is runs[-1] else 0]
         step.launch(
             kernel,
             [divide_up(run.tiles, team_tiles), _job_count(step, place)],

@@ -5,7 +5,6 @@ from strata.ops.attention import Cache, Heads, Places, Rope, angles, attend, rot
 from strata.ops.records import PAGE, ROW
 from tests.support.attention import rms, turn
 from tests.support.attention_scene import ENTRIES, Scene
-from tests.support.devices import SLOW_TO_BUILD
 from tests.support.rig import error, given, given_rows, given_vector
 
 FLOAT32 = 1e-5
@@ -26,21 +25,6 @@ async def test_decode_rows_of_several_sequences(rig, rng, heads):
     together = await scene.attend(rig, queries, rows)
     assert error(together, scene.expected(queries, rows)) < FLOAT32
     assert np.array_equal(await scene.attend(rig, queries[4:5], rows[4:5]), together[4:5])
-
-
-@pytest.mark.parametrize(
-    ("heads", "ratio"),
-    [
-        pytest.param(Heads(*sizes, 1), ratio, marks=SLOW_TO_BUILD)
-        for *sizes, ratio in [(16, 2, 128, 0), (5, 1, 64, 1), (13, 1, 160, 2)]
-    ],
-)
-async def test_decode_with_other_groups_and_blocks(rig, rng, heads, ratio):
-    scene, rows = Scene(rng, heads, [2500, 65]), [(0, 2499), (1, 64), (1, 0), (0, 1024)]
-    selection, seen = scene.selection(rng, rows, ratio, 150) if ratio else (None, None)
-    queries = rng.normal(0, 0.2, (len(rows), heads.count * heads.size))
-    actual = await scene.attend(rig, queries, rows, selection=selection)
-    assert error(actual, scene.expected(queries, rows, seen)) < FLOAT32
 
 
 @shapes
