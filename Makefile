@@ -12,7 +12,7 @@ serve: .venv/.runtime
 	$(BIN)/strata-serve $(MODEL) $(FLAGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -2,11 +2,12 @@
 // An impersonated card links this to a module that asks for the instruction.
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
 #define ACROSS_LANES __attribute__((overloadable, convergent))
+#define APART ACROSS_LANES __attribute__((noinline))  // a copy for each use takes long to build
 
 uint ACROSS_LANES intel_sub_group_shuffle(uint value, uint lane);
 
 // Eight lanes. Lane i has values 2i and 2i + 1 of each row on the left.
-float8 ACROSS_LANES intel_sub_group_f16_f16_matrix_mad_k16(int8 left, int8 right, float8 sums) {
+float8 APART intel_sub_group_f16_f16_matrix_mad_k16(int8 left, int8 right, float8 sums) {
     _Pragma("nounroll") for (uint pair = 0; pair < 8; pair++) {
         half2 column = as_half2(right.s0);
         right = right.s12345670;
@@ -19,7 +20,7 @@ float8 ACROSS_LANES intel_sub_group_f16_f16_matrix_mad_k16(int8 left, int8 right
 }
 
 // Sixteen lanes. Lane i has value i of each row on the left.
-float8 ACROSS_LANES intel_sub_group_f16_f16_matrix_mad_k16(short8 left, int8 right, float8 sums) {
+float8 APART intel_sub_group_f16_f16_matrix_mad_k16(short8 left, int8 right, float8 sums) {
     _Pragma("nounroll") for (uint pair = 0; pair < 8; pair++) {
         half2 column = as_half2(right.s0);
         right = right.s12345670;

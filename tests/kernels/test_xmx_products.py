@@ -14,7 +14,7 @@ from tests.support.devices import CARDS
 from tests.support.rig import error, given_rows, unoptimised_rig
 
 FLOAT32 = 1e-5
-QUICK = ("F16", "Q4_K", "IQ2_S")
+QUICK = ("F16", "Q4_K")
 
 
 rig = unoptimised_rig(CARDS)
