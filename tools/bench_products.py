@@ -11,8 +11,8 @@ from strata.ops.kernels import Kernels
 from strata.ops.products import project
 from strata.ops.program import Command, Kind, Launch, Storage
 from strata.ops.records import divide_up
-from strata.ops.step import Rows, Step
-from strata.ops.stopwatch import copy_rate, numbers, seconds
+from strata.ops.step import Rows, Step, given
+from strata.ops.stopwatch import copy_rate, seconds
 from strata.ops.weights import Matrix, Slab
 from strata.weights.types import BY_NAME
 
@@ -28,7 +28,7 @@ _CARD_PASSES = 2
 
 def _products(target: Target, slab: Slab, rows: int) -> tuple[list[Command], int]:
     """With the bytes of weights that they read."""
-    step = Step(target, rows, numbers([rows]))
+    step = Step(target, rows, given([rows], "<u4"))
     values = Storage("input", 4 * rows * slab.columns, Kind.STATE).at()
     x = Rows(values, slab.columns, slab.columns, rounded=values)
     matrices = [Matrix("weights", [slab]) for _ in range(divide_up(_TURN_BYTES, slab.nbytes))]

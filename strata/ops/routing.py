@@ -25,20 +25,17 @@ def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
     step.launch(
         step.target.kernel("route", "route"),
         [step.rows],
-        [ids, shares, jobs if step.rows == 1 else None],
+        [ids, shares, jobs if rows == 1 else None],
         [logits.floats, step.live],
         *(experts.count, chosen, logits.stride),
     )
-    if step.rows > 1:
+    if rows > 1:
         step.launch(
             step.target.kernel("route", "group"),
             [1],
             [jobs],
             [ids, step.live],
-            experts.count,
-            chosen,
-            job_count,
-            rows,
+            *(experts.count, chosen, job_count, rows),
         )
     return Route(ids, shares, Jobs(jobs, job_count, experts.slots.at(), chosen))
 

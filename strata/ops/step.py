@@ -5,6 +5,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import cast
 
+import numpy as np
+import numpy.typing as npt
+
 from strata.ops.catalogue import Target
 from strata.ops.program import Command, ExpertPass, KernelId, Kind, Launch, Region, Storage, Traffic
 from strata.ops.records import ROUNDED_SPAN_BYTES, SPAN
@@ -33,6 +36,12 @@ class Rows:
 
     def columns(self, first: int, width: int) -> "Rows":
         return replace(self, floats=self.floats.skip(4 * first), width=width, rounded=None, halves=None)
+
+
+def given(values: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Region:
+    """Memory that starts with these values."""
+    data = np.ascontiguousarray(values, dtype).tobytes()
+    return Storage("given", len(data), Kind.STATE, data).at()
 
 
 class Step:

@@ -8,9 +8,9 @@ import numpy as np
 from strata.ops.binding import Binding, Timers
 from strata.ops.kernels import Kernels
 from strata.ops.layout import Layout
-from strata.ops.program import Command, Copy, Kind, Launch, Region, Storage, storages, transfers
+from strata.ops.program import Command, Copy, Kind, Launch, Storage, storages, transfers
 from strata.ops.rowwise import gather
-from strata.ops.step import Rows, Step
+from strata.ops.step import Rows, Step, given
 from strata.ze.device import Device
 
 _DEADLINE = 120
@@ -21,11 +21,6 @@ _COPY_WIDTH = 1 << 18  # floats
 # A briefer copy is repeated, so that its start and the draining of the cache count for little.
 _BRIEF_SECONDS = 2e-3
 _PASSES = 8
-
-
-def numbers(values: Sequence[int]) -> Region:
-    data = np.array(values, "<u4").tobytes()
-    return Storage("numbers", len(data), Kind.STATE, data).at()
 
 
 async def seconds(device: Device, kernels: Kernels, commands: Sequence[Command]) -> float:
@@ -61,9 +56,9 @@ async def seconds(device: Device, kernels: Kernels, commands: Sequence[Command])
 async def copy_rate(device: Device, kernels: Kernels) -> float:
     """Bytes read plus bytes written a second, by a kernel or by the driver's copy, whichever is faster."""
     rows = _COPY_BYTES // (4 * _COPY_WIDTH)
-    step = Step(kernels.target, rows, numbers([rows]))
+    step = Step(kernels.target, rows, given([rows], "<u4"))
     source = Storage("copied", _COPY_BYTES, Kind.STATE).at()
-    target = gather(step, Rows(source, _COPY_WIDTH, _COPY_WIDTH), numbers(range(rows))).floats
+    target = gather(step, Rows(source, _COPY_WIDTH, _COPY_WIDTH), given(range(rows), "<u4")).floats
     ways: list[list[Command]] = [step.commands, [Copy(target, source)]]
     quickest = min([await seconds(device, kernels, way) for way in ways])
     if quickest < _BRIEF_SECONDS:

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import numpy.typing as npt
 
 from strata.ops.attention import KV_BITS, Cache, Heads, Places, Selection, attend
 from strata.ops.catalogue import Target
@@ -17,10 +16,10 @@ from strata.ops.convolution import MAX_TAPS, Convolution
 from strata.ops.delta import Decay, DeltaHeads, DeltaRule, GatedNorm
 from strata.ops.mixer import Mixer
 from strata.ops.products import project, project_gated
-from strata.ops.program import KernelId, Kind, Region, Storage
+from strata.ops.program import KernelId
 from strata.ops.records import PAGE, ROW, SPAN, TILE
 from strata.ops.rowwise import Branch, as_input
-from strata.ops.step import Rows, Step
+from strata.ops.step import Rows, Step, given
 from strata.ops.weights import Matrix, Slab, Vector
 from strata.weights.model_file import Tensor
 from strata.weights.types import BY_NAME
@@ -102,22 +101,20 @@ class Trial:
                 for at in range(max(start, 2 * PAGE - 1), start + step.rows)
             ]
             unused = np.zeros((step.rows - len(cells), kept + 1))
-            selection = Selection(_given(np.vstack([unused, cells]) * ratio, "<u4"), ratio, kept)
+            selection = Selection(given(np.vstack([unused, cells]) * ratio, "<u4"), ratio, kept)
         largest = 0.05 * (1 if bits[0] == 16 else 2 ** (bits[0] - 1))  # about, of a key
         queries = self._rows(step.rows, group * size, 4 / largest / np.sqrt(size))
         return step, [attend(step, self._places(start, step.rows), queries, heads, cache, selection)]
 
     def _step(self, rows: int, *, prompt: bool = False) -> Step:
-        return Step(self._target, rows, _given([rows], "<u4"), prompt=prompt)
+        return Step(self._target, rows, given([rows], "<u4"), prompt=prompt)
 
     def _places(self, start: int, rows: int) -> Places:
         records = [(0, at, 0, at) for at in range(start, start + rows)]
-        return Places(_given(records, ROW), _given(range(3), "<u4"))
+        return Places(given(records, ROW), given(range(3), "<u4"))
 
     def _rows(self, count: int, width: int, spread: float = 1.0, fan_out: int = 1) -> Rows:
-        return Rows(
-            _given(self._rng.normal(0, spread, count * fan_out * width), "<f4"), width, width, fan_out
-        )
+        return Rows(given(self._rng.normal(0, spread, count * fan_out * width), "<f4"), width, width, fan_out)
 
     def _vector(self, length: int, spread: float = 1.0, mean: float = 0.0) -> Vector:
         vector = Vector(Tensor("trial", BY_NAME["F32"], (length,), Path(), 0, 4 * length), length)
@@ -139,11 +136,6 @@ class Trial:
     def _noise(self, nbytes: int) -> bytes:
         halves = self._rng.integers(0, 1 << 16, nbytes // 2, np.uint16)
         return bytes(halves & ~np.uint16(_LARGE_EXPONENTS))
-
-
-def _given(values: npt.ArrayLike, dtype: npt.DTypeLike) -> Region:
-    data = np.array(values, dtype).tobytes()
-    return Storage("trial", len(data), Kind.STATE, data).at()
 
 
 _TRIALS: dict[str, Callable[[Trial], tuple[Step, list[Rows]]]] = {

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from strata.ops.catalogue import WEIGHT_TYPES
-from strata.ops.products import embed, project
+from strata.ops.products import embed, project, project_gated
 from strata.ops.records import ROW
 from strata.ops.routing import route, run_experts
 from strata.ops.weights import Experts
@@ -79,6 +79,19 @@ async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng, name):
         step = rig.step(len(rows))
         results += await rig.run(step, *project(step, rig.as_input(step, rows)[0], rig.matrix(slab)))
     assert np.array_equal(results[0][5], results[1][0])
+
+
+@pytest.mark.parametrize("name", ["F16", "Q4_K"])
+async def test_a_gated_product_and_its_bits_alone_and_in_company(rig, rng, name):
+    slabs, data = zip(*(rig.slab(rng, name, 96, 2304) for _ in range(2)), strict=True)
+    matrix, inputs, results = rig.matrix(*slabs), exact_in_8_bits(rng, 8, 2304), []
+    for rows in (inputs[5:6], inputs):
+        step = rig.step(len(rows))
+        x, values = rig.as_input(step, rows)
+        results += await rig.run(step, project_gated(step, x, matrix, matrix.storage.at()))
+    gate, up = (values @ meaning(weights, name).T for weights in data)
+    assert error(results[1], gate * (1 + np.tanh(gate / 2)) / 2 * up) < FLOAT32
+    assert np.array_equal(results[0][0], results[1][5])
 
 
 async def test_a_stack_may_mix_types(rig, rng):

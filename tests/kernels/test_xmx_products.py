@@ -43,11 +43,12 @@ async def test_dense_at_awkward_sizes(rig, rng, name):
         assert error(y[:live], rounded(values[:live]) @ rounded(meaning(data, name)).T) < FLOAT32
 
 
-async def test_grouped_experts(rig, rng):
-    count, chosen, rows, live = 7, 2, 150, 141
+@pytest.mark.parametrize(("rows", "live"), [(150, 141), (1, 1)])
+async def test_grouped_experts(rig, rng, rows, live):
+    count, chosen = 7, 2
     slab, data = rig.slab(rng, "Q4_K", 40, 256, count)
     experts = Experts(0, count, slab, slab, slab)
-    # Expert 0 gets more rows than one job holds, and expert 1 none.
+    # Expert 0 gets every row, which may be more than one job holds, and expert 1 none.
     logits = rng.normal(size=(rows, count)) + np.array([9, -9, *[0] * (count - 2)])
     values = rng.standard_normal((rows, 256), np.float32)
 

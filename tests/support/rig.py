@@ -14,18 +14,13 @@ from strata.ops.layout import Layout
 from strata.ops.products import pack_kernel
 from strata.ops.program import Copy, Kind, Launch, Storage, storages, transfers
 from strata.ops.rowwise import norm
-from strata.ops.step import Rows, Step
+from strata.ops.step import Rows, Step, given
 from strata.ops.weights import Matrix, Slab
 from strata.weights.direct import DirectReader
 from strata.weights.types import BY_NAME
 from tests.support import blocks
 
 DEADLINE = 120
-
-
-def given(values, dtype=None):
-    data = np.ascontiguousarray(values, dtype).tobytes()
-    return Storage("given", len(data), Kind.STATE, data).at()
 
 
 def given_rows(values, fan_out=1):

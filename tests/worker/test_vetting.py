@@ -5,6 +5,7 @@ import logging
 import pytest
 
 import strata
+from strata.ops.attention import KV_BITS
 from strata.ops.catalogue import WEIGHT_TYPES, Target
 from strata.ops.program import Launch
 from strata.ops.trials import Trial
@@ -99,6 +100,23 @@ async def test_sound_kernels_pass_with_room_to_spare(rig, monkeypatch, weights):
             kernel("product_xmx", "product", weights=weights),
             kernel("product_fused", "gated", 8, weights=weights),
             kernel("mixer_fused", "lower", 8, 4, 16, 256, 2, 4, weights=weights),
+        ],
+    )
+
+
+@needs_card
+@pytest.mark.verify
+@pytest.mark.parametrize("kv", KV_BITS)
+async def test_sound_attention_and_delta_kernels_pass_with_room_to_spare(rig, monkeypatch, kv):
+    monkeypatch.setattr(vetting, "TOLERANCE", vetting.TOLERANCE * 2 / 3)
+    kernel = rig.target.kernel
+    assert await vet(
+        rig,
+        [
+            kernel("attention_xmx", "attend_rows", 256, 12, 4, *KV_BITS[kv], 2),
+            kernel("attention_xmx", "attend_prompt", 64, 2, 0, *KV_BITS[kv], 4),
+            kernel("delta_fused", "advance", 128),
+            kernel("delta_tiled", "scan", 128),
         ],
     )
 
