@@ -71,9 +71,8 @@ TEAM_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
         UNROLL for (uint j = 0; j < 4; j++) tile.scores[query][lane + j * QUERY_LANES] = scores[j];
         team_sync();
 
-        if (query >= count) continue;
         EACH_OUTPUT(j) output[j] *= fade;
-        _Pragma("unroll 4") for (uint cell = 0; cell < filled; cell++) {
+        _Pragma("unroll 4") for (uint cell = 0; cell < (query < count ? filled : 0); cell++) {
             float4 weight = tile.scores[query][cell];
             EACH_OUTPUT(j) output[j] = fma(weight, VALUE(start + cell, j * QUERY_LANES + lane), output[j]);
         }
