@@ -34,7 +34,7 @@ _TO_SPIRV = (
     "--spirv-ext=+SPV_KHR_integer_dot_product,+SPV_INTEL_subgroups,"
     "+SPV_INTEL_unstructured_loop_controls -o -",
 )
-_SHAPES = {"cpu": "-DCPU", "gpu": "-DARC", "xmx8": "-DARC -DSUB_GROUP=8", "xmx16": "-DARC", "library": ""}
+_SHAPES = {"cpu": "-DCPU", "gpu": "-DARC", "xmx8": "-DARC -DSUB_GROUP=8", "xmx16": "-DARC", "emulation": ""}
 _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
 _TO_PTX = (
     f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes "
@@ -140,7 +140,7 @@ def modules() -> list[Module]:
         for source in sorted(SOURCES.glob("*.cl"))
         for decoder in (decoders if SOURCES / "include/weights.h" in _included(source) else [None])
         for shape in _shapes(source)
-    ] + [Module(SOURCES / "emulation/xmx.cl", None, "library")]
+    ] + [Module(SOURCES / "emulation/xmx.cl", None, "emulation")]
 
 
 def stale() -> list[Module]:

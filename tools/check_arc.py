@@ -143,7 +143,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help="only modules whose names contain this")
     parser.add_argument("-v", "--verbose", action="store_true", help="describe each kernel's machine code")
     options = parser.parse_args()
-    every = [path for path in sorted(SPIRV_DIR.glob("*.spv")) if not path.stem.endswith((".cpu", ".library"))]
+    every = [
+        path for path in sorted(SPIRV_DIR.glob("*.spv")) if not path.stem.endswith((".cpu", ".emulation"))
+    ]
     for name in options.names:
         if not any(name in path.name for path in every):
             sys.exit(f"no GPU module's name contains {name!r}: see spirv/built")

@@ -52,7 +52,7 @@ class SimBackend:
     def __init__(self, card: Card, threads: int | None = None) -> None:
         self._card = card
         self._cpu = CpuBackend(threads)
-        self._emulation = (SPIRV_DIR / "xmx.library.spv").read_bytes()
+        self._emulation = (SPIRV_DIR / "xmx.emulation.spv").read_bytes()
         self._engines = Engines()
         self._mappings: dict[int, memoryview] = {}
         self._used_bytes = 0  # of the card's memory
