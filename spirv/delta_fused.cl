@@ -1,4 +1,5 @@
 // A delta net's decode step in one launch: `convolve`, `recur` and `finish`, with a team for each head.
+#include "budget_gpu.h"
 #include "convolution.h"
 #include "delta.h"
 
@@ -6,7 +7,7 @@
 // A sweep takes 8 strips, with 32 members each: one for each Vec of 8 lines. So it has SIZE / 8 turns.
 #define SWEEP_STRIPS (TEAM / 32)
 #define EACH_STRIP(strip) ROLLED for (uint strip = MEMBER / 32; strip < SIZE / STRIP; strip += SWEEP_STRIPS)
-#define TURNS (IN_FLIGHT > 4 && SIZE % 128 == 0 ? 16 : IN_FLIGHT > 4 ? 4 : 2)
+#define TURNS (!ROOMY ? 2 : SIZE % 128 == 0 ? 16 : 4)
 #define EACH_BATCH(first) ROLLED for (uint first = 0; first < SIZE / 8; first += TURNS)
 #define EACH_TURN(t) EACH(t, 16, TURNS)
 

@@ -1,6 +1,7 @@
 // `scan` of delta.cl for a GPU, for heads of up to 128. Its operands pass through local memory, and a member
 // multiplies 4 x 4 of them at a time.
 #define GPU_TEAM 128
+#include "budget_gpu.h"
 #include "delta.h"
 
 #define MOST 128

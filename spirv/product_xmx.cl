@@ -2,6 +2,7 @@
 // of the matrix, which it decodes to fp16 a span at a time. Grid: (groups of 8 tiles, jobs).
 #define GPU_TEAM 128
 #include "activations.h"
+#include "budget_gpu.h"
 #include "jobs.h"
 #include "tile.h"
 #if SUB_GROUP >= 16
@@ -71,19 +72,11 @@ INLINE void store(local Stage *stage, Load *load, uint fourths) {
 
 // NVIDIA's compiler weaves the decoding in among the multiplications, if no branch or loop is in the way,
 // so each length of job gets a loop of its own. An Arc has too few registers for that.
-#ifdef ARC
-#define WOVEN false
-#define HALVES_LOOP ROLLED
-#else
-#define WOVEN true
-#define HALVES_LOOP UNROLL
-#endif
-
 INLINE void multiply(Sums sums[DOWN][ACROSS], local const Stage *stage, uint count) {
-    HALVES_LOOP for (uint k = 0; k < 2; k++) {
+    SHORT_LOOP for (uint k = 0; k < 2; k++) {
         Right right[ACROSS];
         EACH_ACROSS(j) right[j] = load_right(&stage->weights[WEIGHT_TILE(j)][k]);
-        EACH_DOWN(i) if ((WOVEN ? i * (TILES / DOWN) : INPUT_TILE(i)) * SIDE < count) {
+        EACH_DOWN(i) if ((ROOMY ? i * (TILES / DOWN) : INPUT_TILE(i)) * SIDE < count) {
             Left left = load_left(&stage->inputs[INPUT_TILE(i)][k]);
             EACH_ACROSS(j) multiply_tiles(&sums[i][j], left, right[j]);
         }
@@ -93,7 +86,7 @@ INLINE void multiply(Sums sums[DOWN][ACROSS], local const Stage *stage, uint cou
 // `count` need be no more exact than the fourth of ROWS that it ends in.
 INLINE void multiply_spans(Sums sums[DOWN][ACROSS], local Stage *stages, global const uchar *tile,
                            uint blocks, global const uint4 *input, uint *starts, uint count) {
-    uint spans = blocks * BLOCK_SPANS, turns = spans * PASSES, fourths = WOVEN ? count / 32 : 4;
+    uint spans = blocks * BLOCK_SPANS, turns = spans * PASSES, fourths = ROOMY ? count / 32 : 4;
     Load load;
     load_inputs(&load, input, starts, 0, fourths);
     load_weights(&load, tile, blocks, 0);
@@ -103,9 +96,9 @@ INLINE void multiply_spans(Sums sums[DOWN][ACROSS], local Stage *stages, global 
         if (turn % (8 * PASSES) == 0 && span + 8 < spans)
             fetch_spans(block_of(tile, blocks, span / BLOCK_SPANS, 0), 8, SMALLER(spans - span - 8, 8));
         load_inputs(&load, input, starts, next, fourths);
-        if (WOVEN) load_weights(&load, tile, blocks, next);
+        if (ROOMY) load_weights(&load, tile, blocks, next);
         multiply(sums, stages + turn % 2, count);
-        if (!WOVEN) load_weights(&load, tile, blocks, next);
+        if (!ROOMY) load_weights(&load, tile, blocks, next);
         store(stages + (turn + 1) % 2, &load, fourths);
     }
 }

@@ -6,10 +6,12 @@
 #ifdef ARC
 #define ROOMY false
 #define TIGHT_LOOP ROLLED
+#define SHORT_LOOP ROLLED
 #define ACROSS_LANES_LOOP ROLLED
 #else
 #define ROOMY true
 #define TIGHT_LOOP _Pragma("unroll 4")
+#define SHORT_LOOP _Pragma("unroll 8")
 #define ACROSS_LANES_LOOP  // clang cannot unroll one of unknown length, so it is left to the driver
 #endif
 

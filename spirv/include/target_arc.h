@@ -8,7 +8,6 @@
 #define SUB_GROUP_ID get_sub_group_id()
 #define LANE get_sub_group_local_id()
 #define IN_FLIGHT 2
-#define SHORT_LOOP ROLLED  // Intel's compiler would unroll it in full, and spill
 #define allow_registers(count)
 #define KERNEL kernel __attribute__((intel_reqd_sub_group_size(SUB_GROUP)))
 

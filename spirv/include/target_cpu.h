@@ -6,7 +6,6 @@
 #define KERNEL kernel __attribute__((vec_type_hint(float16)))
 
 #define IN_FLIGHT 1
-#define SHORT_LOOP
 #define allow_registers(count)
 
 // The driver sets this from the processor's flags. The branches that it rules out are dropped

@@ -6,7 +6,6 @@
 #define LANE ((uint)__nvvm_read_ptx_sreg_tid_x() % 32)
 #define KERNEL kernel
 #define IN_FLIGHT 10
-#define SHORT_LOOP _Pragma("unroll 8")
 
 // Left alone, the compiler saves registers by waiting for one load before it starts the next.
 // tools/build_kernels.py turns this into the kernel's allowance.

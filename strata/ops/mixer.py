@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from strata.ops.products import project
-from strata.ops.records import JOB_ROWS, SPAN, TILE, divide_up
+from strata.ops.products import job_rows, project
+from strata.ops.records import SPAN, TILE, divide_up
 from strata.ops.rowwise import Branch, branch_numbers, branch_pointers, mix_streams, norm, silu
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Matrix, Vector
@@ -38,7 +38,7 @@ class Mixer:
     def _fused(self, step: Step, residual: Rows, pending: Branch | None) -> tuple[Rows, Rows | None]:
         spans, rank, stride = residual.spans // self.streams, self.down.slabs[0].rows, self.down.tiles * TILE
         pieces = divide_up(spans, _PIECE_SPANS)
-        rows, slices = 1 if step.rows == 1 else JOB_ROWS, _MAX_STREAMS // self.streams
+        rows, slices = job_rows(step), _MAX_STREAMS // self.streams
         constants = rows, self.streams, spans, rank, slices, divide_up(rank // SPAN, slices)
         sums = step.scratch("mixer sums", 4 * step.rows * self.streams * pieces * stride)
         squares = step.scratch("mixer squares", 4 * step.rows * self.streams * pieces)
