@@ -67,6 +67,18 @@ class Token:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class ExpertTraffic:
+    """Where the chosen experts lay. One counts once in a window, however many of its tokens chose it."""
+
+    vram: int = 0  # in the device's slots
+    ram: int = 0  # in the mirror
+    disk: int = 0
+    link_bytes: int = 0  # of experts, between the host and the device, both ways
+    disk_bytes: int = 0
+    stalled_seconds: float = 0.0  # while the device waited for the host to bring experts
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Done:
     """The last event of a request that did not fail."""
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import msgspec
 
-from strata._types import WindowTiming
+from strata._types import ExpertTraffic, WindowTiming
 
 PAGE_TOKENS = 64
 MAX_DECODE_ROWS = 8
@@ -34,6 +34,10 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     kv: str = "fp16"
     rope_scaling: str | None = None  # None: the file's, as for the scale
     rope_scale: float | None = None
+    stream_experts: bool | None = None  # whether to keep a mirror in RAM. None: beside a card
+    prefill_borrow: bool | None = None  # None: on a card whose expert cache is auto
+    adapt_every: int = 4  # decode steps; 0 freezes the placement
+    ranking: bytes = b""  # uint32, hottest first; experts are numbered through all routed layers
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
@@ -128,6 +132,8 @@ class Picked(msgspec.Struct, tag=True, frozen=True):
     expert_loads: int  # experts read from disk for this window
     new_kernels: list[str] = []  # the names of those that ran for the first time
     timing: WindowTiming | None = None
+    traffic: ExpertTraffic | None = None  # of this window, if the model has experts
+    uses: bytes | None = None  # float32, each expert's recent use; with a window that has no successor
 
 
 class Failed(msgspec.Struct, tag=True, frozen=True):
