@@ -2,12 +2,13 @@
 
 import math
 
-from strata.models.indexer import read_indexer
+from strata.models.indexer import Indexer, read_indexer
 from strata.models.scaling import read_scaling
 from strata.models.source import Source
 from strata.ops.attention import Angles, Cache, Heads, Places, Rope, attend, rotate_and_store
 from strata.ops.products import project
 from strata.ops.records import MAX_HEAD_SIZE
+from strata.ops.residency import Residency, fetch_counter
 from strata.ops.rowwise import Branch, add_bias
 from strata.ops.step import Rows, Step
 
@@ -45,6 +46,23 @@ def read_rope(source: Source, heads: Heads, *, adjacent: bool) -> Rope:
     return Rope(frequencies, adjacent=adjacent, gain=scaling.gain)
 
 
+def _keep_kv(
+    source: Source, layer: int, heads: Heads, indexer: Indexer | None
+) -> tuple[Cache, Residency | None]:
+    """The cache that rows are stored in. A dense layer reads all of it, so it stays on the device."""
+    settings = source.settings
+    if indexer is None or settings.kv_limit is None:
+        cache = Cache(layer, heads, settings.pages, settings.kv)
+        source.kv += [cache.keys, cache.values]
+        return cache, None
+    source.kv_fetches = source.kv_fetches or fetch_counter()
+    residency = Residency(
+        layer, heads, settings.pages, settings.kv, settings.kv_limit, indexer.ratio, source.kv_fetches
+    )
+    source.kv += residency.on_device
+    return residency.whole, residency
+
+
 class Attention:
     def __init__(
         self,
@@ -70,8 +88,7 @@ class Attention:
         self._biases = [source.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()]
         self._output = source.matrix(f"{name}output.weight", inner, width)
         self._output_bias = source.optional_vector(f"{name}output.bias", width)
-        self._cache = Cache(layer, heads, source.settings.pages, source.settings.kv)
-        source.kv += [self._cache.keys, self._cache.values]
+        self._cache, self._residency = _keep_kv(source, layer, heads, self._indexer)
         if not self._indexer:
             source.pair_work += 2 * inner
         self._norms = None
@@ -88,10 +105,13 @@ class Attention:
         queries = rotate_and_store(
             step, places, qkv, self._heads, angles, self._cache, self._norms, self._epsilon
         )
+        if self._residency:
+            self._residency.forget(step, places)
+        cache = self._cache
         selection = self._indexer(step, for_indexer, places, angles.rope) if self._indexer else None
-        attended = attend(
-            step, places, queries, self._heads, self._cache, selection, q if self._gated else None
-        )
+        if self._residency and selection:
+            cache, selection = self._residency.bring(step, places, selection)
+        attended = attend(step, places, queries, self._heads, cache, selection, q if self._gated else None)
         (y,) = project(step, attended, self._output)
         add_bias(step, y, self._output_bias)
         return Branch(y)

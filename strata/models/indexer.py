@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Sequence
 
+from strata._errors import OptionError
 from strata.models.source import Source
 from strata.ops.attention import Places, Rope, Selection
 from strata.ops.indexer import Index, IndexShape, pool_and_turn, select
 from strata.ops.records import MAX_HEAD_SIZE, PAGE, divide_up
+from strata.ops.residency import least_positions
 from strata.ops.step import Rows, Step
 
 logger = logging.getLogger(__name__)
@@ -17,6 +19,7 @@ _TENSORS = ("q_proj", "k_proj", "q_norm", "k_norm")
 
 class Indexer:
     def __init__(self, source: Source, layer: int, width: int, shape: IndexShape) -> None:
+        self.ratio = shape.ratio
         q, k, q_norm, k_norm = _names(layer)
         slabs = [source.slab(q, width, shape.heads * shape.size), source.slab(k, width, shape.size)]
         self.input = source.stack(f"blk.{layer}.indexer", slabs)
@@ -24,6 +27,7 @@ class Indexer:
         self._epsilon = source.number("attention.layer_norm_rms_epsilon")
         self._index = Index(layer, shape, source.settings.sequences, source.settings.table_entries)
         source.kv += [self._index.pooled, self._index.recent]
+        source.sparse = True
         source.pair_work += divide_up(shape.heads * shape.size, shape.ratio)
 
     def __call__(self, step: Step, projected: Sequence[Rows], places: Places, rope: Rope) -> Selection:
@@ -48,7 +52,17 @@ def read_indexer(source: Source, layer: int, width: int, head_size: int) -> Inde
         raise source.refuse(f"Strata needs a compress ratio that divides {PAGE} and {top_k}, not {ratio}")
     if not turned <= size <= MAX_HEAD_SIZE:
         raise source.refuse(f"Strata needs indexer keys of {turned} to {MAX_HEAD_SIZE} values, not {size}")
+    _check_resident(source, max(least_positions(each, top_k // each) for each in ratios if each))
     return Indexer(source, layer, width, IndexShape(heads, size, ratio, top_k // ratio))
+
+
+def _check_resident(source: Source, least: int) -> None:
+    settings = source.settings
+    if settings.kv_limit is not None and settings.kv_limit < least:
+        raise OptionError(
+            f"{settings.kv_limit} resident positions of the KV cache cannot hold what one decode window "
+            f"selects; use at least {min(least, settings.sequences * settings.context)}"
+        )
 
 
 def _names(layer: int) -> list[str]:

@@ -12,6 +12,7 @@ class Settings:
     kv: str = "fp16"  # a key of KV_BITS
     rope_scaling: str | None = None  # None: the file's, as for the scale
     rope_scale: float | None = None
+    kv_resident: int | None = None  # positions of a sparse layer that stay on the device. None: all
 
     @property
     def table_entries(self) -> int:
@@ -21,3 +22,9 @@ class Settings:
     @property
     def pages(self) -> int:
         return self.sequences * self.table_entries
+
+    @property
+    def kv_limit(self) -> int | None:
+        """`kv_resident`, unless it holds everything."""
+        everything = self.kv_resident is None or self.kv_resident >= self.sequences * self.context
+        return None if everything else self.kv_resident

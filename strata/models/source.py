@@ -31,6 +31,8 @@ class Source:
         self.experts: list[Experts] = []
         self.ngrams: NgramTable | None = None
         self.kv: list[Storage] = []  # what the blocks keep about each sequence
+        self.kv_fetches: Storage | None = None  # their counter, if some of the KV cache lies on the host
+        self.sparse = False  # whether any layer has an indexer
         self.pair_work = 0  # multiply-adds that a token costs for each position before it
         self._unclaimed = dict(file.tensors)
 

@@ -83,13 +83,13 @@ class _Tiling:
 class Cache:
     """One layer's keys and values, laid out as in spirv/include/cache.h."""
 
-    def __init__(self, layer: int, heads: Heads, pages: int, kv_type: str = "fp16") -> None:
+    def __init__(
+        self, layer: int, heads: Heads, pages: int, kv_type: str = "fp16", kind: Kind = Kind.STATE
+    ) -> None:
         self.bits = KV_BITS[kv_type]
         self.token_bytes = heads.kv_count * sum(_entry_bytes(heads.size, bits) for bits in self.bits)
         self.keys, self.values = (
-            Storage(
-                f"{name} {layer}", pages * PAGE * heads.kv_count * _entry_bytes(heads.size, bits), Kind.STATE
-            )
+            Storage(f"{name} {layer}", pages * PAGE * heads.kv_count * _entry_bytes(heads.size, bits), kind)
             for name, bits in zip(("keys", "values"), self.bits, strict=True)
         )
 

@@ -33,6 +33,7 @@ _GPU_TEAMS = {
     "product": 256,
     "product_fused": 256,
     "product_xmx": 128,
+    "residency": 256,
     "rotary": 64,
     "route": 256,
     "rowwise": 256,

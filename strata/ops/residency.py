@@ -1,0 +1,96 @@
+"""A sparse layer's KV cache in host memory, of which kernels bring to the device what attention reads."""
+
+from dataclasses import replace
+
+from strata.ops.attention import Cache, Heads, Places, Selection
+from strata.ops.program import KernelId, Kind, Storage
+from strata.ops.records import JOB_ROWS, PAGE, divide_up
+from strata.ops.step import Step
+
+_TEAMS_PER_UNIT = 4  # reads over the bus are slow to return, so many have to be in flight
+
+
+def least_positions(ratio: int, kept: int) -> int:
+    """What the rows of a decode window select, if they share nothing."""
+    return JOB_ROWS * (kept + 1) * ratio
+
+
+def fetch_counter() -> Storage:
+    """A uint32 that wraps, and may start anywhere: the blocks that decode has fetched, in all layers."""
+    return Storage("KV fetches", 4, Kind.HOST)
+
+
+class Residency:
+    """One layer's whole cache, and slots for `positions` of it, in blocks of `ratio`."""
+
+    def __init__(
+        self, layer: int, heads: Heads, pages: int, kv_type: str, positions: int, ratio: int, counter: Storage
+    ) -> None:
+        self.whole = Cache(layer, heads, pages, kv_type, Kind.HOST)
+        self._held = Cache(layer, heads, divide_up(positions, PAGE), kv_type)
+        self._layer, self._heads, self._pages, self._kv_type = layer, heads, pages, kv_type
+        self._ratio, self._capacity = ratio, positions // ratio
+        self._counter = counter
+        sizes = {"homes": 4 * pages * PAGE // ratio, "slots": 8 * self._capacity, "hand": 4}
+        self._homes, self._slots, self._hand = (
+            Storage(f"KV {name} {layer}", nbytes, Kind.STATE, bytes(nbytes)) for name, nbytes in sizes.items()
+        )
+
+    @property
+    def on_device(self) -> list[Storage]:
+        return [self._held.keys, self._held.values, self._homes, self._slots, self._hand]
+
+    def forget(self, step: Step, places: Places) -> None:
+        """Must come between a window's writes to the whole cache and `bring`."""
+        step.launch(
+            self._kernel(step, "forget"),
+            [1 if step.target.cpu else divide_up(step.rows, step.target.team("residency"))],
+            [self._homes.at(), self._slots.at()],
+            [places.rows, step.live],
+            moved=32 * step.rows,
+        )
+
+    def bring(self, step: Step, places: Places, selection: Selection) -> tuple[Cache, Selection]:
+        """A cache on the device with all that the rows select, and their selection in its cells."""
+        if step.prompt:
+            return self._stage(step, places), selection
+        return self._held, self._fetch(step, places, selection)
+
+    def _stage(self, step: Step, places: Places) -> Cache:
+        """A chunk's rows together select almost everything, so it all comes, to scratch that layers share."""
+        whole, staged = self.whole, Cache(self._layer, self._heads, self._pages, self._kv_type, Kind.SCRATCH)
+        step.launch(
+            self._kernel(step, "stage"),
+            [min(self._pages, _TEAMS_PER_UNIT * step.target.units)],
+            [staged.keys.at(), staged.values.at()],
+            [whole.keys.at(), whole.values.at(), places.pages, places.rows, step.live],
+            *(whole.keys.nbytes // self._pages, whole.values.nbytes // self._pages),
+            moved=lambda tokens: 2 * tokens * whole.token_bytes,
+        )
+        return staged
+
+    def _fetch(self, step: Step, places: Places, selection: Selection) -> Selection:
+        # With fewer slots, `place` could search for ever.
+        entries = step.rows * (selection.kept + 1)
+        assert entries <= self._capacity
+        placed = step.scratch("placed selection", 4 * entries)
+        moves, count = step.scratch("KV moves", 8 * entries), step.scratch("KV move count", 4)
+        step.launch(
+            self._kernel(step, "place"),
+            [1],
+            [placed, moves, count, self._homes.at(), self._slots.at(), self._hand.at()],
+            [selection.cells, places.rows, step.live],
+            *(selection.kept, self._capacity),
+            moved=20 * entries,
+        )
+        step.launch(
+            self._kernel(step, "fetch"),
+            [min(entries, _TEAMS_PER_UNIT * step.target.units), self._heads.kv_count, 2],
+            [self._held.keys.at(), self._held.values.at(), self._counter.at()],
+            [self.whole.keys.at(), self.whole.values.at(), moves, count],
+            moved=2 * step.rows * self._ratio * self.whole.token_bytes,  # the least: each row's own block
+        )
+        return replace(selection, cells=placed)
+
+    def _kernel(self, step: Step, name: str) -> KernelId:
+        return step.target.kernel("residency", name, self._heads.size, self._ratio, *self.whole.bits)
