@@ -50,7 +50,9 @@ def launched_kernels(card: str) -> set[tuple[KernelId, int]]:
     kernels: set[tuple[KernelId, int]] = set()
     load = Load("", card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
     for file, kv in _workloads():
-        plan = make_plan(describe(file, Settings(_CONTEXT, kv=kv)), load, target, room)
+        # The limit adds kernels to a model with sparse attention, and takes none away.
+        settings = Settings(_CONTEXT, kv=kv, kv_resident=_CONTEXT - 1)
+        plan = make_plan(describe(file, settings), load, target, room)
         for program in plan.programs.by_shape.values():
             kernels |= {(part.kernel, part.team) for part in transfers(program) if isinstance(part, Launch)}
     return kernels

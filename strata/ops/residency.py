@@ -1,9 +1,10 @@
 """A sparse layer's KV cache in host memory, of which kernels bring to the device what attention reads."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from strata.ops.attention import Cache, Heads, Places, Selection
-from strata.ops.program import KernelId, Kind, Storage
+from strata.ops.program import KernelId, Kind, Region, Storage
 from strata.ops.records import JOB_ROWS, PAGE, divide_up
 from strata.ops.step import Step
 
@@ -18,6 +19,19 @@ def least_positions(ratio: int, kept: int) -> int:
 def fetch_counter() -> Storage:
     """A uint32 that wraps, and may start anywhere: the blocks that decode has fetched, in all layers."""
     return Storage("KV fetches", 4, Kind.HOST)
+
+
+class FetchTally:
+    """Reads the counter, if there is one. Only while no program is in flight."""
+
+    def __init__(self, counter: Storage | None, view: Callable[[Region], memoryview]) -> None:
+        self._counter = view(counter.at()).cast("I") if counter else [0]
+        self._seen = self._counter[0]
+
+    def take(self) -> int:
+        """The blocks fetched since the last call."""
+        before, self._seen = self._seen, self._counter[0]
+        return (self._seen - before) % 2**32
 
 
 class Residency:

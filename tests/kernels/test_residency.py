@@ -6,7 +6,7 @@ import pytest
 from strata.ops.attention import Heads, Places, Selection
 from strata.ops.program import Copy, Kind, Storage
 from strata.ops.records import JOB_ROWS, PAGE, ROW
-from strata.ops.residency import Residency, fetch_counter, least_positions
+from strata.ops.residency import FetchTally, Residency, fetch_counter, least_positions
 from strata.ops.step import Step
 
 CHUNK = 300  # more rows than a team has members
@@ -45,6 +45,7 @@ class Bench:
         self.tables = self.array(self.places.pages).reshape(2, -1)
         self.deal_pages()
         self.array(self.counter.at())[0] = 2**32 - 5
+        self.tally = FetchTally(self.counter, self.binding.view)
         return self
 
     def array(self, region, dtype="<u4"):
@@ -83,7 +84,6 @@ class Bench:
             for own, (sequence, at), chosen in zip(selected, rows, blocks, strict=False):
                 own[: len(chosen) + 1] = self.cells(sequence, np.r_[chosen, at // self.ratio] * self.ratio)
 
-        before = int(self.array(self.counter.at())[0])
         await self.rig.submit(self.lists[prompt])
         if prompt:
             wanted = found = self.cells(rows[-1][0], np.arange(rows[-1][1] + 1))
@@ -96,7 +96,7 @@ class Bench:
         for part, data in enumerate(self.whole):
             brought = self.array(self.results[prompt][part], "u1")
             assert np.array_equal(brought[self.bytes_of(part, found)], data[self.bytes_of(part, wanted)])
-        return (int(self.array(self.counter.at())[0]) - before) % 2**32
+        return self.tally.take()
 
 
 @pytest.mark.parametrize(

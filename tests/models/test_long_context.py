@@ -182,6 +182,36 @@ def test_the_context_adds_a_bounded_amount_of_scratch():
     assert long <= short + SCORE_BYTES
 
 
+@pytest.mark.parametrize(
+    ("ratios", "context", "least"),
+    [([4], LONGEST, 16_416), ([4] * 7 + [16], LONGEST, 16_512), ([4], 900, 900)],
+)
+def test_too_few_resident_positions_are_refused_with_the_least(ratios, context, least):
+    file = header(**{"attention.compress_ratios": np.resize(ratios, 48)})
+    for positions in (1, least - 1):
+        with pytest.raises(strata.OptionError, match=f"use at least {least}$"):
+            describe(file, Settings(context, kv_resident=positions))
+    assert (describe(file, Settings(context, kv_resident=least)).source.kv_fetches is None) == (least == 900)
+
+
+def test_flash_next_at_the_longest_context_leaves_its_cache_on_the_host():
+    whole, limited = (
+        plan(describe(header(), Settings(LONGEST, kv_resident=n)), Target("gpu", 32)) for n in (None, 32_768)
+    )
+    layer_bytes = LONGEST * 2048
+    assert limited.layout.nbytes(Kind.HOST) - whole.layout.nbytes(Kind.HOST) == 12 * layer_bytes + 256
+    # A layer's tables have 4 bytes for each block and 8 for each slot.
+    assert whole.kv_bytes - limited.kv_bytes == 12 * (layer_bytes - 32_768 * 2048 - LONGEST - 65_536 - 4)
+    assert limited.scratch_bytes <= whole.scratch_bytes + layer_bytes
+
+
+def test_nothing_changes_when_the_context_is_resident():
+    plain, roomy = (
+        plan(describe(header(), Settings(32_768, kv_resident=n)), Target("gpu", 32)) for n in (None, 32_768)
+    )
+    assert [vars(part) for part in roomy.layout.allocations] == [vars(p) for p in plain.layout.allocations]
+
+
 @pytest.mark.parametrize(("target", "prefill"), [(Target("cpu", 2), 512), (Target("gpu", 32), 2048)])
 def test_dense_chunks_shrink_where_sparse_ones_stay_whole(target, prefill):
     sparse, dense = (
