@@ -89,6 +89,8 @@ class Done:
     prompt_seconds: float  # reading the prompt, which yields the first token; queueing is not counted
     decode_seconds: float  # the other completion_tokens - 1
     expert_loads: int  # experts read from disk
+    traffic: ExpertTraffic = ExpertTraffic()  # of the whole request
+    decode_traffic: ExpertTraffic = ExpertTraffic()  # the part of it that came after the prompt
 
 
 Event = Started | PromptToken | Token | Done
@@ -129,6 +131,60 @@ class LoadProgress:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class MemoryPlan:
+    """What goes where, decided before anything is allocated. `str()` gives a table for people."""
+
+    device: str  # its name, for people
+    max_context: int
+    kv: str  # the KV cache's type
+    prefill: int  # tokens in a prompt chunk
+    # On the device:
+    dense_bytes: int  # all weights but the experts
+    kv_bytes: int
+    scratch_bytes: int
+    slot_bytes: int
+    # In RAM:
+    mirror_bytes: int
+    host_buffer_bytes: int
+    # Counts of experts, over all layers:
+    experts: int
+    expert_slots: int
+    lent_slots: int  # those of expert_slots that lie in the scratch, and give way to a prompt
+    mirror_slots: int
+    experts_on_disk: int  # in neither the slots nor the mirror
+    # What the plan could have taken, after reserves and caps:
+    device_free_bytes: int
+    host_free_bytes: int | None  # None if the device is the CPU, whose own figure covers everything
+
+    def __str__(self) -> str:
+        def row(label: str, nbytes: int, remark: str = "") -> str:
+            return f"  {label:<14}{nbytes / 2**20:>8,.0f} MiB  {remark}".rstrip()
+
+        def total(label: str, nbytes: int, free: int) -> str:
+            return row(label, nbytes, f"of {free / 2**20:,.0f} MiB free")
+
+        lent = f", {self.lent_slots:,} of them in the buffers between prompts" if self.lent_slots else ""
+        on_device = self.dense_bytes + self.kv_bytes + self.scratch_bytes + self.slot_bytes
+        in_ram = self.mirror_bytes + self.host_buffer_bytes
+        lines = [
+            f"memory plan for {self.device}",
+            row("dense weights", self.dense_bytes),
+            row("KV cache", self.kv_bytes, f"{self.max_context:,} tokens, {self.kv}"),
+            row("buffers", self.scratch_bytes, f"prompt chunks of {self.prefill:,} tokens"),
+            row("expert slots", self.slot_bytes, f"{self.expert_slots:,} of {self.experts:,} experts{lent}"),
+        ]
+        if self.host_free_bytes is not None:
+            lines.append(total("VRAM in all", on_device, self.device_free_bytes))
+        lines.append(row("mirror", self.mirror_bytes, f"{self.mirror_slots:,} experts"))
+        lines.append(row("host buffers", self.host_buffer_bytes))
+        if self.host_free_bytes is None:
+            lines.append(total("RAM in all", on_device + in_ram, self.device_free_bytes))
+        else:
+            lines.append(total("RAM in all", in_ram, self.host_free_bytes))
+        return "\n".join([*lines, f"  {'on disk only':<14}{self.experts_on_disk:>8,} experts"])
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class ModelInfo:
     """The open model, and how it was laid out on the device."""
 
@@ -145,6 +201,7 @@ class ModelInfo:
     weight_bytes: int  # on the device, expert slots included
     kv_bytes: int
     scratch_bytes: int
+    memory: MemoryPlan
     kernels: tuple[str, ...] = ()  # the names of those that have run in a window so far
 
 

@@ -11,6 +11,7 @@ from strata._errors import OptionError
 _CPUS = Path("/sys/devices/system/cpu")
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
+_MEMINFO = Path("/proc/meminfo")
 
 
 class Isa(enum.IntEnum):
@@ -67,23 +68,41 @@ def default_threads() -> int:
 
 def memory_bytes() -> int:
     """Physical memory, within the cgroup's limit."""
-    limits = [*_cgroup_values("memory.max"), _read(_CGROUPS / "memory/memory.limit_in_bytes")]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([physical, *(limit for limit, _ in _memory_limits())])
 
 
 def available_bytes() -> int:
-    """The memory that can be had without swapping, within the cgroup's limit."""
-    fields = dict(line.split(":") for line in _read(Path("/proc/meminfo")).splitlines())
-    return min(memory_bytes(), 1024 * int(fields["MemAvailable"].split()[0]))
+    """The memory that can be had without swapping, within what is left of the cgroup's limit."""
+    fields = dict(line.split(":") for line in _read(_MEMINFO).splitlines())
+    left = (max(limit - used, 0) for limit, used in _memory_limits())
+    return min([1024 * int(fields["MemAvailable"].split()[0]), *left])
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit above us, and how much of it is taken by more than cache that the kernel can drop."""
+    for controller, limit_names, usage_name, prefix in (
+        ("", ("memory.max", "memory.high"), "memory.current", ""),
+        ("memory", ("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+    ):
+        for group in _cgroups(controller):
+            limits = [int(text) for name in limit_names if (text := _read(group / name)).isdigit()]
+            if limits:
+                stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                cache = sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+                yield min(limits), max(int(_read(group / usage_name) or 0) - cache, 0)
 
 
 def _cgroup_values(name: str) -> Iterator[str]:
     """A version 2 setting of our cgroup and of each one above it."""
-    for line in _read(_OWN_CGROUP).splitlines():
-        if line.startswith("0::/"):
-            own = Path(line.removeprefix("0::/"))
-            yield from filter(None, (_read(_CGROUPS / group / name) for group in (own, *own.parents)))
+    return filter(None, (_read(group / name) for group in _cgroups("")))
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of our cgroup and those above it, for a controller of version 1 or "" for version 2."""
+    entries = (line.split(":", 2) for line in _read(_OWN_CGROUP).splitlines())
+    own = Path(next((path for _, names, path in entries if controller in names.split(",")), "").lstrip("/"))
+    return [_CGROUPS / controller / group for group in (own, *own.parents)]
 
 
 def _read(path: Path) -> str:

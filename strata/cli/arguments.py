@@ -21,6 +21,12 @@ _ENGINE_OPTIONS = (
     "rope_scale",
     "prefill",
     "expert_cache",
+    "vram_mib",
+    "ram_mib",
+    "vram_reserve_mib",
+    "stream_experts",
+    "prefill_borrow",
+    "adapt_every",
     "window_timeout",
 )
 # Flags of one mode, with their defaults. The parser leaves them None, so that we can tell who gave them.
@@ -45,7 +51,8 @@ def parse_serve(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help=f"{_MODEL_HELP} (default: {DEFAULT_MODEL})")
     parser.add_argument("--native", metavar="MODEL", help="another way to give MODEL")
-    _add_engine_flags(parser, default_context="the model's own, up to 32768")
+    parser.add_argument("--plan", action="store_true", help="print the memory plan for these flags and exit")
+    _add_engine_flags(parser, default_context="131072 or more where the model and memory allow")
 
     add = parser.add_argument_group("serving").add_argument
     add("--host", metavar="ADDRESS", help=f"address to listen on (default: {_SERVING['host']})")
@@ -121,7 +128,8 @@ def _add_engine_flags(parser: _Parser, default_context: str) -> None:
     add("--device", help="auto, cpu, gpu[:N], cuda, sim:a770 or sim:b70 (default: auto)")
     add("--threads", type=_integer(1), metavar="N", help="CPU threads (default: one per physical core)")
     add("--max-context", type=_integer(1), metavar="N", help=f"in tokens (default: {default_context})")
-    add("--kv", choices=["fp16", "int8", "q4_0", "q4", "k8v4"], help="the KV cache's type (default: fp16)")
+    kv_types = ["auto", "fp16", "int8", "q4_0", "q4", "k8v4"]
+    add("--kv", choices=kv_types, help="the KV cache's type (default: auto, which is fp16 or int8)")
     add("--rope-scaling", choices=["none", "linear", "yarn"], help="stretch positions (default: the model's)")
     add("--rope-scale", type=_factor, metavar="F", help="by this factor (default: the model's)")
     add("--prefill", type=_count_or_auto, metavar="N|auto", help="tokens per prompt chunk (default: auto)")
@@ -131,6 +139,20 @@ def _add_engine_flags(parser: _Parser, default_context: str) -> None:
         type=_seconds,
         metavar="SECONDS",
         help="replace a worker that makes no progress for this long (default: 60)",
+    )
+
+    add = parser.add_argument_group("memory").add_argument
+    switch = argparse.BooleanOptionalAction
+    add("--vram-mib", type=_integer(1), metavar="N", help="allocate at most this on the card")
+    add("--ram-mib", type=_integer(1), metavar="N", help="take at most this much RAM, processes included")
+    add("--vram-reserve-mib", type=_integer(0), metavar="N", help="VRAM to leave free (default: 1536)")
+    add("--stream-experts", action=switch, help="mirror more experts in RAM (default: beside a card)")
+    add("--prefill-borrow", action=switch, help="prompts borrow expert slots as buffers (default: on a card)")
+    add(
+        "--adapt-every",
+        type=_integer(0),
+        metavar="N",
+        help="decode steps between moves of experts; 0 freezes their places (default: 4)",
     )
 
 

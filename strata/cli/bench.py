@@ -13,6 +13,7 @@ from strata.cli.arguments import engine_options
 from strata.cli.console import open_engine, show_log
 from strata.cli.profile import kernel_profile, kernel_table, step_line, step_times
 from strata.cli.signals import run_until_signal
+from strata.cli.traffic import traffic_line, traffic_stats
 
 # llama-bench feeds a random id at every step. A model left to itself soon repeats a few tokens, whose
 # experts stay in the caches. At this temperature every token is about as likely as any other.
@@ -70,6 +71,7 @@ async def _measure_all(
             "path": str(info.path),
             "device": info.device,
             "max_context": info.max_context,
+            "kv": info.memory.kv,
             "prefill": info.prefill,
             "experts": info.experts,
             "expert_slots": info.expert_slots,
@@ -83,7 +85,9 @@ async def _measure(engine: strata.Engine, test: _Test, args: argparse.Namespace)
     await _request(engine, test, rng)  # the warm-up
     runs = [await _request(engine, test, rng) for _ in range(repeats)]
     tokens = test.generate or test.prompt
-    rates = [tokens / (done.decode_seconds if test.generate else done.prompt_seconds) for done in runs]
+    times = [done.decode_seconds if test.generate else done.prompt_seconds for done in runs]
+    rates = [tokens / seconds for seconds in times]
+    traffic = [done.decode_traffic if test.generate else done.traffic for done in runs]
     return {
         "test": test.name,
         "tokens": tokens,
@@ -91,6 +95,7 @@ async def _measure(engine: strata.Engine, test: _Test, args: argparse.Namespace)
         "deviation": statistics.stdev(rates) if repeats > 1 else None,
         "samples": rates,
         "expert_loads": sum(done.expert_loads for done in runs),
+        **traffic_stats(traffic, sum(times)),
         "step": step_times(await _windows(engine, test, rng, by_kernel=False)) if test.generate else None,
         "profile": kernel_profile(await _windows(engine, test, rng, by_kernel=True))
         if args.profile
@@ -124,6 +129,7 @@ def _table(report: dict[str, Any]) -> str:
     for test in report["tests"]:
         deviation = "" if test["deviation"] is None else f" +- {test['deviation']:.2f}"
         lines.append(f"{test['test']:<20}{test['tokens_per_second']:>10.2f}{deviation}")
+    lines += [traffic_line(test["test"], test) for test in report["tests"] if test["hit_rate"] is not None]
     lines += [step_line(test["test"], test["step"]) for test in report["tests"] if test["step"]]
     for test in report["tests"]:
         if test["profile"]:

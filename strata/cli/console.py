@@ -58,6 +58,14 @@ async def open_engine(
         yield engine
 
 
+async def plan_engine(model: str, options: dict[str, Any]) -> strata.MemoryPlan:
+    """`Engine.plan`, with the progress of any download shown."""
+    with showing_progress() as report:
+        return await strata.Engine.plan(
+            model, on_progress=lambda step: report(step.stage, step.done, step.total), **options
+        )
+
+
 @contextmanager
 def showing_progress() -> Iterator[Report]:
     if sys.stderr.isatty():

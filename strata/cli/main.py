@@ -13,7 +13,9 @@ from strata.cli.signals import Interrupted, raising_on_signals
 def serve_main(argv: Sequence[str] | None = None) -> int:
     def command() -> None:
         args = parse_serve(argv)
-        if args.tokens_file is None:
+        if args.plan:
+            from strata.cli.plan import run
+        elif args.tokens_file is None:
             from strata.cli.serve import run
         else:
             from strata.cli.one_shot import run

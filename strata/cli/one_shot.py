@@ -9,11 +9,13 @@ from typing import Any
 
 import strata
 from strata.cli.arguments import engine_options
-from strata.cli.console import open_engine, show_log, showing_progress
+from strata.cli.console import open_engine, plan_engine, show_log, showing_progress
 from strata.cli.signals import run_until_signal
 from strata.cli.tokens_file import TokensFile
+from strata.cli.traffic import traffic_lines, traffic_stats
+from strata.engine.api import checked_options
 from strata.engine.loading import find_source
-from strata.engine.options import default_context
+from strata.worker.messages import LEAST_AUTO_CONTEXT
 
 
 def run(args: argparse.Namespace) -> None:
@@ -56,24 +58,30 @@ def _check_fit(prompt: TokensFile, max_new: int, max_context: int) -> None:
         )
 
 
-async def _check_prompt(args: argparse.Namespace, prompt: TokensFile) -> None:
-    """Against the model's header, since an engine can tell only after loading the weights."""
+async def fitting_arguments(args: argparse.Namespace, prompt: TokensFile) -> tuple[str, dict[str, Any]]:
+    """The model's path, and options under which the run fits in the context.
+
+    The prompt is checked against the model's header, since an engine can tell only after loading the weights.
+    """
+    options = engine_options(args)
     with showing_progress() as report:
         source = await find_source(
-            args.model,
-            args.ple_gguf,
-            args.device or "auto",
-            (args.rope_scaling, args.rope_scale),
-            lambda step: report(step.stage, step.done, step.total),
+            checked_options(
+                args.model, on_progress=lambda step: report(step.stage, step.done, step.total), **options
+            )
         )
+    path, needed = str(source.file.path), len(prompt.ids) + args.max_new
     prompt.check_range(source.vocab_size)
-    _check_fit(prompt, args.max_new, args.max_context or default_context(source.trained_context))
+    _check_fit(prompt, args.max_new, args.max_context or source.trained_context)
+    if args.max_context is None and needed > LEAST_AUTO_CONTEXT:  # the worker might choose too little
+        options["max_context"] = max(needed, (await plan_engine(path, options)).max_context)
+    return path, options
 
 
 async def _generate(args: argparse.Namespace, prompt: TokensFile) -> tuple[list[int], dict[str, Any]]:
-    await _check_prompt(args, prompt)
+    path, options = await fitting_arguments(args, prompt)
     began = time.perf_counter()
-    async with open_engine(args.model, engine_options(args)) as engine:
+    async with open_engine(path, options) as engine:
         load_seconds = time.perf_counter() - began
         generation = engine.generate(
             prompt.ids,
@@ -94,6 +102,7 @@ def _stats(info: strata.ModelInfo, done: strata.Done, load_seconds: float) -> di
         "model": info.name,
         "device": info.device,
         "max_context": info.max_context,
+        "kv": info.memory.kv,
         "prefill": info.prefill,
         "load_seconds": load_seconds,
         "prompt_tokens": done.prompt_tokens,
@@ -106,6 +115,7 @@ def _stats(info: strata.ModelInfo, done: strata.Done, load_seconds: float) -> di
         "experts": info.experts,
         "expert_slots": info.expert_slots,
         "expert_loads": done.expert_loads,
+        **traffic_stats([done.traffic], done.prompt_seconds + done.decode_seconds),
         "kernels": list(info.kernels),
     }
 
@@ -120,4 +130,4 @@ def _for_people(stats: dict[str, Any]) -> str:
     lines.append(
         "experts : {expert_slots} slots for {experts}, {expert_loads} read from disk".format(**stats)
     )
-    return "\n".join(lines)
+    return "\n".join(lines + traffic_lines(stats))

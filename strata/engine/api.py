@@ -7,26 +7,28 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Se
 from contextlib import aclosing, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from strata._errors import OptionError, RequestError
+from msgspec.structs import replace
+
+from strata._errors import RequestError
 from strata._types import (
     Done,
     Event,
     Generation,
     LoadProgress,
+    MemoryPlan,
     ModelInfo,
     Sampling,
     Started,
     Status,
     WindowTiming,
 )
-from strata.engine.checks import Checks
 from strata.engine.loading import Source, build_text, find_source, in_thread
 from strata.engine.options import Options
 from strata.engine.process import Worker
 from strata.engine.reply import Reply
 from strata.engine.rules import Rules, id_sequence, sampling_defaults, stop_strings, token_id
 from strata.engine.supervisor import Supervisor
-from strata.worker.messages import Timing
+from strata.worker.messages import Planned, Timing
 
 if TYPE_CHECKING:
     from strata.engine.text import Text
@@ -53,11 +55,17 @@ class Engine:
         device: str = "auto",
         threads: int | None = None,
         max_context: int | None = None,
-        kv: Literal["fp16", "int8", "q4_0", "q4", "k8v4"] = "fp16",
+        kv: Literal["auto", "fp16", "int8", "q4_0", "q4", "k8v4"] = "auto",
         rope_scaling: Literal["none", "linear", "yarn"] | None = None,
         rope_scale: float | None = None,
         prefill: int | Literal["auto"] = "auto",
         expert_cache: int | Literal["auto"] = "auto",
+        vram_mib: int | None = None,
+        ram_mib: int | None = None,
+        vram_reserve_mib: int | None = None,
+        stream_experts: bool | None = None,
+        prefill_borrow: bool | None = None,
+        adapt_every: int = 4,
         window_timeout: float = 60.0,
         on_progress: Callable[[LoadProgress], object] | None = None,
     ) -> AsyncIterator["Engine"]:
@@ -65,41 +73,35 @@ class Engine:
 
         Raises OptionError, ModelError or DeviceError. `on_progress` is called on the caller's loop.
         """
-        options = Options.checked(
-            device=device,
-            threads=threads,
-            max_context=max_context,
-            kv=kv,
-            rope_scaling=rope_scaling,
-            rope_scale=rope_scale,
-            prefill=prefill,
-            expert_cache=expert_cache,
-            window_timeout=window_timeout,
-        )
-        if not isinstance(model, str | os.PathLike):
-            raise Checks(OptionError).refusal("model", "a path or hf:OWNER/REPO", model)
-        if not isinstance(ple_gguf, str | os.PathLike | None):
-            raise Checks(OptionError).refusal("ple_gguf", "a path", ple_gguf)
-        if on_progress is not None and (
-            not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
-        ):
-            raise Checks(OptionError).refusal("on_progress", "a plain function", on_progress)
-
-        rope = options.rope_scaling, options.rope_scale
-        source = await find_source(model, ple_gguf, options.device, rope, on_progress)
+        options = Options.checked(locals())
+        source = await find_source(options)
         load = options.load_message(source.file.path, source.trained_context, source.ple_path)
         async with aclosing(await Worker.spawn(load)) as worker:
             text = await build_text(source)  # while the worker loads
             ready = await worker.ready(on_progress)
+            assert ready.memory is not None
+            context = ready.memory.max_context
             rules = Rules(
                 vocab_size=source.vocab_size,
-                max_context=load.max_context,
+                max_context=context,
                 stop_ids=text.stop_ids,
                 defaults=sampling_defaults(source.file.metadata),
             )
-            logger.info("loaded %s on %s with a context of %d", load.path, ready.device, load.max_context)
+            logger.info("loaded %s on %s with a context of %d", load.path, ready.device, context)
             async with Supervisor.running(worker, ready) as supervisor:
                 yield cls(source, text, rules, supervisor)
+
+    @classmethod
+    async def plan(cls, model: str | os.PathLike[str], **options: Any) -> MemoryPlan:
+        """What `open` would allocate now, given the same arguments. Raises what it would.
+
+        No weight is loaded and no kernel built, but a model that is not cached is downloaded.
+        """
+        checked = checked_options(model, **options)
+        source = await find_source(checked)
+        load = checked.load_message(source.file.path, source.trained_context, source.ple_path)
+        async with aclosing(await Worker.spawn(replace(load, goal="plan"))) as worker:
+            return (await worker.answer(Planned)).memory
 
     @property
     def info(self) -> ModelInfo:
@@ -119,6 +121,7 @@ class Engine:
             weight_bytes=ready.weight_bytes,
             kv_bytes=ready.kv_bytes,
             scratch_bytes=ready.scratch_bytes,
+            memory=self._supervisor.memory,
             kernels=tuple(sorted(self._supervisor.kernels)),
         )
 
@@ -221,3 +224,10 @@ class Engine:
             yield event
         finally:
             self._supervisor.withdraw(reply.job)
+
+
+def checked_options(model: str | os.PathLike[str], **options: Any) -> Options:
+    """The signature of `Engine.open` is the one list of the options and their defaults."""
+    arguments = inspect.signature(Engine.open).bind(model, **options)
+    arguments.apply_defaults()
+    return Options.checked(arguments.arguments)

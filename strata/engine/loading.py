@@ -5,7 +5,6 @@ and the caller's loop never waits for one.
 """
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import anyio
 
 from strata._errors import ModelError
 from strata._types import LoadProgress
+from strata.engine.options import Options
 
 if TYPE_CHECKING:
     from strata.engine.text import Text
@@ -46,13 +46,7 @@ async def in_thread(function: Callable[[], _T]) -> _T:
     return await anyio.to_thread.run_sync(function, abandon_on_cancel=True)
 
 
-async def find_source(
-    model: str | os.PathLike[str],
-    ple_gguf: str | os.PathLike[str] | None,
-    device: str,
-    rope: tuple[str | None, float | None],  # the scaling and the scale
-    on_progress: Callable[[LoadProgress], object] | None,
-) -> Source:
+async def find_source(options: Options) -> Source:
     """Download and convert `model` if need be, and check its header."""
     loop = asyncio.get_running_loop()
     updates: asyncio.Queue[LoadProgress | None] = asyncio.Queue()
@@ -63,12 +57,12 @@ async def find_source(
             raise _AbandonedError
         loop.call_soon_threadsafe(updates.put_nowait, LoadProgress(stage=stage, done=done, total=total))
 
-    work = asyncio.create_task(in_thread(lambda: _find_source(model, ple_gguf, device, rope, progress)))
+    work = asyncio.create_task(in_thread(lambda: _find_source(options, progress)))
     work.add_done_callback(lambda _: updates.put_nowait(None))
     try:
         while (update := await updates.get()) is not None:
-            if on_progress is not None:
-                on_progress(update)
+            if options.on_progress is not None:
+                options.on_progress(update)
         return work.result()
     finally:
         abandoned.set()
@@ -88,13 +82,7 @@ async def build_text(source: Source) -> "Text":
     return await in_thread(build)
 
 
-def _find_source(
-    model: str | os.PathLike[str],
-    ple_gguf: str | os.PathLike[str] | None,
-    device: str,
-    rope: tuple[str | None, float | None],
-    progress: Callable[[str, int, int], None],
-) -> Source:
+def _find_source(options: Options, progress: Callable[[str, int, int], None]) -> Source:
     from strata.bridge.select import parse_device
     from strata.chat.tokenizer import check_tokenizer
     from strata.models.registry import describe
@@ -103,11 +91,12 @@ def _find_source(
     from strata.weights.hub import local_path, resolve
     from strata.weights.model_file import open_model
 
-    parse_device(device)  # a misspelling should not cost a download
+    load, ple_gguf = options.load, options.ple_gguf
+    parse_device(load.device)  # a misspelling should not cost a download
     ple_path = None if ple_gguf is None else _for_workers(local_path(ple_gguf))
-    path = _for_workers(resolve(model, progress=progress))
+    path = _for_workers(resolve(options.model, progress=progress))
     file = open_model(path, ple_path)
-    architecture = describe(file, Settings(rope_scaling=rope[0], rope_scale=rope[1]))
+    architecture = describe(file, Settings(rope_scaling=load.rope_scaling, rope_scale=load.rope_scale))
     check_tokenizer(file)
     return Source(
         file=file,

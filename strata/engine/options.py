@@ -1,18 +1,23 @@
-"""The options of `Engine.open`."""
+"""The options of `Engine.open` and `Engine.plan`."""
 
+import inspect
 import logging
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+from msgspec.structs import replace
 
 from strata._errors import OptionError
+from strata._types import LoadProgress
 from strata.engine.checks import Checks
 from strata.worker.messages import KV_TYPES, ROPE_SCALINGS, Load
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_CONTEXT = 32_768
-_MAX_COUNT = 1 << 24  # of tokens or expert slots
+_MAX_COUNT = 1 << 24  # of tokens, expert slots, steps or MiB
 _MAX_THREADS = 1024
 _ROPE_SCALE_RANGE = (1.0, 1024.0)
 _TIMEOUT_RANGE = (0.001, 86_400.0)  # seconds
@@ -22,55 +27,34 @@ _check = Checks(OptionError)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Valid values, with None for those to be chosen later."""
+    """Valid values."""
 
-    device: str
-    threads: int | None
-    max_context: int | None
-    kv: str
-    rope_scaling: str | None
-    rope_scale: float | None
-    prefill: int | None
-    expert_cache: int | None
-    window_timeout: float
+    model: str | os.PathLike[str]
+    ple_gguf: str | os.PathLike[str] | None
+    on_progress: Callable[[LoadProgress], object] | None
+    load: Load  # lacks what only the model's file can tell
 
     @classmethod
-    def checked(
-        cls,
-        *,
-        device: object,
-        threads: object,
-        max_context: object,
-        kv: object,
-        rope_scaling: object,
-        rope_scale: object,
-        prefill: object,
-        expert_cache: object,
-        window_timeout: object,
-    ) -> Self:
-        if not isinstance(device, str):
-            raise _check.refusal("device", 'a name such as "auto" or "cpu"', device)
-        scaling = None if rope_scaling is None else _check.choice("rope_scaling", rope_scaling, ROPE_SCALINGS)
-        scale = None if rope_scale is None else _check.number("rope_scale", rope_scale, *_ROPE_SCALE_RANGE)
-        if scaling == "none" and scale not in (None, 1):
-            raise OptionError(
-                f"a rope scale of {scale:g} does nothing with the rope scaling none; leave one out"
-            )
+    def checked(cls, given: Mapping[str, Any]) -> Self:
+        """`given` holds every argument of `Engine.open`."""
+        load = _load(given)
+        if not isinstance(model := given["model"], str | os.PathLike):
+            raise _check.refusal("model", "a path or hf:OWNER/REPO", model)
+        on_progress = given["on_progress"]
+        if on_progress is not None and (
+            not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
+        ):
+            raise _check.refusal("on_progress", "a plain function", on_progress)
         return cls(
-            device=device,
-            threads=_optional_count("threads", threads, _MAX_THREADS),
-            max_context=_optional_count("max_context", max_context, _MAX_COUNT),
-            kv=_check.choice("kv", "q4_0" if isinstance(kv, str) and kv == "q4" else kv, KV_TYPES),
-            rope_scaling=scaling,
-            rope_scale=scale,
-            prefill=_count_or_auto("prefill", prefill),
-            expert_cache=_count_or_auto("expert_cache", expert_cache),
-            window_timeout=_check.number("window_timeout", window_timeout, *_TIMEOUT_RANGE),
+            model=model,
+            ple_gguf=_optional_path(given, "ple_gguf"),
+            on_progress=on_progress,
+            load=load,
         )
 
     def load_message(self, path: Path, trained_context: int, ple_path: Path | None) -> Load:
         """`trained_context` counts the rope scaling."""
-        context = self.max_context or default_context(trained_context)
+        context = min(trained_context, _MAX_COUNT) if self.load.auto_context else self.load.max_context
         if context > trained_context:
             logger.warning(
                 "the context of %d tokens is longer than the %d that the model was trained for, rope "
@@ -78,31 +62,58 @@ class Options:
                 context,
                 trained_context,
             )
-        return Load(
-            path=str(path),
-            ple_path=None if ple_path is None else str(ple_path),
-            device=self.device,
-            threads=self.threads,
-            max_context=context,
-            kv=self.kv,
-            rope_scaling=self.rope_scaling,
-            rope_scale=self.rope_scale,
-            prefill=self.prefill,
-            expert_cache=self.expert_cache,
-            window_timeout=self.window_timeout,
-        )
+        table = None if ple_path is None else str(ple_path)
+        return replace(self.load, path=str(path), ple_path=table, max_context=context)
 
 
-def default_context(trained_context: int) -> int:
-    return min(trained_context, _DEFAULT_CONTEXT)
+def _load(given: Mapping[str, Any]) -> Load:
+    if not isinstance(device := given["device"], str):
+        raise _check.refusal("device", 'a name such as "auto" or "cpu"', device)
+    scaling, scale, kv = given["rope_scaling"], given["rope_scale"], given["kv"]
+    scaling = None if scaling is None else _check.choice("rope_scaling", scaling, ROPE_SCALINGS)
+    scale = None if scale is None else _check.number("rope_scale", scale, *_ROPE_SCALE_RANGE)
+    if scaling == "none" and scale not in (None, 1):
+        raise OptionError(f"a rope scale of {scale:g} does nothing with the rope scaling none; leave one out")
+    context = _optional_count(given, "max_context")
+    return Load(
+        path="",
+        device=device,
+        threads=_optional_count(given, "threads", most=_MAX_THREADS),
+        max_context=context or 0,
+        auto_context=context is None,
+        kv=_check.choice("kv", "q4_0" if isinstance(kv, str) and kv == "q4" else kv, ("auto", *KV_TYPES)),
+        rope_scaling=scaling,
+        rope_scale=scale,
+        prefill=_count_or_auto(given, "prefill"),
+        expert_cache=_count_or_auto(given, "expert_cache"),
+        window_timeout=_check.number("window_timeout", given["window_timeout"], *_TIMEOUT_RANGE),
+        vram_mib=_optional_count(given, "vram_mib"),
+        ram_mib=_optional_count(given, "ram_mib"),
+        vram_reserve_mib=_optional_count(given, "vram_reserve_mib", least=0),
+        stream_experts=_optional_flag(given, "stream_experts"),
+        prefill_borrow=_optional_flag(given, "prefill_borrow"),
+        adapt_every=_check.integer("adapt_every", given["adapt_every"], 0, _MAX_COUNT),
+    )
 
 
-def _optional_count(name: str, value: object, most: int) -> int | None:
-    return None if value is None else _check.integer(name, value, 1, most)
+def _optional_count(
+    given: Mapping[str, Any], name: str, *, least: int = 1, most: int = _MAX_COUNT
+) -> int | None:
+    return None if given[name] is None else _check.integer(name, given[name], least, most)
 
 
-def _count_or_auto(name: str, value: object) -> int | None:
-    if not isinstance(value, str):
+def _optional_flag(given: Mapping[str, Any], name: str) -> bool | None:
+    return None if given[name] is None else _check.flag(name, given[name])
+
+
+def _optional_path(given: Mapping[str, Any], name: str) -> str | os.PathLike[str] | None:
+    if isinstance(value := given[name], str | os.PathLike | None):
+        return value
+    raise _check.refusal(name, "a path", value)
+
+
+def _count_or_auto(given: Mapping[str, Any], name: str) -> int | None:
+    if not isinstance(value := given[name], str):
         return _check.integer(name, value, 1, _MAX_COUNT)
     if value != "auto":
         raise _check.refusal(name, 'an integer or "auto"', value)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn, Self
+from typing import NoReturn, Self, TypeVar
 
 import anyio
 
@@ -33,6 +33,8 @@ _QUOTED_LINES = 3
 _QUOTED_CHARACTERS = 400
 
 _HUNG_UP = (EOFError, ConnectionError)
+
+_Answer = TypeVar("_Answer")
 
 
 class _Output(asyncio.SubprocessProtocol):
@@ -79,6 +81,13 @@ class Worker:
                 worker = await cls._spawn(load)
         except OSError as error:
             raise DeviceError(f"cannot start a worker process: {error}") from error
+        try:
+            # Only now, since a long ranking does not fit in the socket until someone reads it.
+            with suppress(ConnectionError, TimeoutError):  # the wait for its answer finds out why
+                await worker._channel.send(load, _STARTUP_SECONDS)
+        except BaseException:
+            await worker.aclose()
+            raise
         return worker
 
     @classmethod
@@ -88,7 +97,6 @@ class Worker:
             try:
                 for end in (ours, theirs):
                     end.setblocking(True)  # whatever socket.setdefaulttimeout says
-                await EngineChannel(ours).send(load)
                 transport, output = await asyncio.get_running_loop().subprocess_exec(
                     _Output,
                     *(sys.executable, "-P", *_PROGRAM, str(theirs.fileno())),
@@ -106,12 +114,18 @@ class Worker:
 
     async def ready(self, on_progress: Callable[[LoadProgress], object] | None = None) -> Ready:
         """Wait until the model is loaded."""
+        return await self.answer(Ready, on_progress)
+
+    async def answer(
+        self, kind: type[_Answer], on_progress: Callable[[LoadProgress], object] | None = None
+    ) -> _Answer:
+        """Wait for what the `Load` asked for."""
         seconds = max(_STARTUP_SECONDS, self.load.window_timeout)
         stage = "starting"
         while True:
             match await self._receive_within(seconds):
-                case Ready() as ready:
-                    return ready
+                case answer if isinstance(answer, kind):
+                    return answer
                 case Loading() as loading:
                     stage = f"loading {loading.stage}"
                     if on_progress is not None:

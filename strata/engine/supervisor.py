@@ -8,13 +8,14 @@ from contextlib import asynccontextmanager
 from typing import NoReturn, Self
 
 import anyio
+from msgspec.structs import replace
 
 from strata._errors import DeviceError, StrataError
-from strata._types import Status
+from strata._types import MemoryPlan, Status
 from strata.engine.process import Worker
 from strata.engine.reply import Reply
 from strata.engine.scheduler import Job, Scheduler
-from strata.worker.messages import Ready, Window
+from strata.worker.messages import Load, Ready, Window
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,12 @@ class Supervisor:
             supervisor._lifetime.cancel()
             with anyio.CancelScope(shield=True):
                 await task
+
+    @property
+    def memory(self) -> MemoryPlan:
+        """The latest worker's plan."""
+        assert self.ready.memory is not None
+        return self.ready.memory
 
     def submit(self, reply: Reply) -> None:
         """Queue a request. Raises BusyError, or DeviceError once closed."""
@@ -128,7 +135,7 @@ class Supervisor:
             await anyio.sleep(_RESTART_DELAYS[self._attempts])
             self._attempts += 1
             try:
-                self._worker = await Worker.spawn(self._worker.load)
+                self._worker = await Worker.spawn(self._load_again())
                 self.ready = await self._worker.ready()
             except StrataError as error:
                 logger.error("restart %d of %d failed: %s", self._attempts, len(_RESTART_DELAYS), error)
@@ -140,6 +147,17 @@ class Supervisor:
                 self.status = Status(state="ready")
                 logger.info("a fresh worker is ready")
                 return
+
+    def _load_again(self) -> Load:
+        """Waiting requests were checked against this context, and other chunks would round differently."""
+        memory = self.memory
+        return replace(
+            self._worker.load,
+            max_context=memory.max_context,
+            auto_context=False,
+            kv=memory.kv,
+            prefill=memory.prefill,
+        )
 
     async def _give_up(self, fault: StrataError) -> None:
         """Fail the waiting requests, and rest until another one comes."""

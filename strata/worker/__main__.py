@@ -11,15 +11,20 @@ import traceback
 from typing import NoReturn
 
 import anyio
+from msgspec.structs import replace
 
-from strata._errors import DeviceError, StrataError
+from strata._errors import DeviceError, OptionError, StrataError
+from strata.bridge.machine import available_bytes, memory_bytes
 from strata.bridge.select import open_device
 from strata.models.registry import describe
 from strata.models.settings import Settings
+from strata.ops.kernels import target_of
 from strata.weights.direct import DirectReader
 from strata.weights.model_file import open_model
 from strata.worker.channel import WorkerChannel
-from strata.worker.messages import Failed, Load, Note
+from strata.worker.choice import choose, memory_plan
+from strata.worker.messages import Failed, Load, Note, Planned
+from strata.worker.room import Ram, find_room, idle_limits, limits_in_force, own_bytes
 from strata.worker.runner import Runner
 from strata.worker.serving import Server
 
@@ -36,15 +41,31 @@ class _Forwarder(logging.Handler):
             self._channel.send(Note(record.levelno, self.format(record)))
 
 
-async def _serve(channel: WorkerChannel) -> NoReturn:
+async def _serve(channel: WorkerChannel) -> None:
     load = await channel.receive()
     assert isinstance(load, Load)
-    settings = Settings(load.max_context, load.sequences, load.kv, load.rope_scaling, load.rope_scale)
-    model = describe(open_model(load.path, load.ple_path), settings)
+    file = open_model(load.path, load.ple_path)
+    outline = describe(file, Settings(rope_scaling=load.rope_scaling, rope_scale=load.rope_scale))
     device = open_device(load.device, threads=load.threads)
+    if complaint := idle_limits(device.info, load):
+        _log.warning("%s", complaint)
+    own = own_bytes(outline.vocab_size, outline.source.ngrams is not None)
+    room = find_room(device.info, load, Ram(memory_bytes(), available_bytes()), own)
+    try:
+        model, load, plan = choose(file, load, target_of(device.info), room)
+    except OptionError as error:
+        raise OptionError(f"{error}{limits_in_force(device.info, load)}") from None
+    planned = memory_plan(plan, load, room)
+    del plan  # its programs are large, and the runner makes its own
+    if load.goal == "plan":
+        channel.send(Planned(planned))
+        return
+    _log.info("%s", planned)
     with DirectReader(deadline=load.window_timeout) as reader:
-        runner = await Runner.load(model, load, device, reader, channel.send)
-        channel.send(runner.ready)
+        runner = await Runner.load(model, load, device, reader, channel.send, room)
+        if (final := memory_plan(runner.plan, load, room)) != planned:  # a fast kernel was set aside
+            _log.info("%s", final)
+        channel.send(replace(runner.ready, memory=final))
         await Server(channel, runner, load.window_timeout).serve()
 
 

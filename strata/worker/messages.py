@@ -1,20 +1,22 @@
 """What the engine and a worker say to each other.
 
 The engine sends `Load`, then one `Window` at a time. The worker answers with any number of
-`Loading` or `Beat`, then `Ready`, `Picked` or `Failed`. After `Failed` it exits.
+`Loading` or `Beat`, then `Ready`, `Picked` or `Failed`. After `Failed` it exits. So it does after
+`Planned`, its one answer to a `Load` that asks only for the plan.
 """
 
 from typing import Literal
 
 import msgspec
 
-from strata._types import ExpertTraffic, WindowTiming
+from strata._types import ExpertTraffic, MemoryPlan, WindowTiming
 
 PAGE_TOKENS = 64
 MAX_DECODE_ROWS = 8
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 300
 LOOK_BACK = 7  # enough for the longest n-gram
+LEAST_AUTO_CONTEXT = 4096  # tokens; a worker chooses fewer only for a model that has no more
 KV_TYPES = ("fp16", "int8", "q4_0", "k8v4")
 ROPE_SCALINGS = ("none", "linear", "yarn")
 
@@ -31,13 +33,18 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     window_timeout: float  # seconds without progress
     sequences: int = 1
     ple_path: str | None = None  # the file of the n-gram table, if the user named one
-    kv: str = "fp16"
+    kv: str = "fp16"  # or "auto", until the worker has chosen
     rope_scaling: str | None = None  # None: the file's, as for the scale
     rope_scale: float | None = None
     stream_experts: bool | None = None  # whether to keep a mirror in RAM. None: beside a card
     prefill_borrow: bool | None = None  # None: on a card whose expert cache is auto
     adapt_every: int = 4  # decode steps; 0 freezes the placement
     ranking: bytes = b""  # uint32, hottest first; experts are numbered through all routed layers
+    auto_context: bool = False  # the worker chooses the context, up to max_context
+    vram_mib: int | None = None
+    ram_mib: int | None = None
+    vram_reserve_mib: int | None = None  # None: the usual
+    goal: Literal["serve", "plan"] = "serve"
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
@@ -103,6 +110,10 @@ class Note(msgspec.Struct, tag=True, frozen=True):
     text: str
 
 
+class Planned(msgspec.Struct, tag=True, frozen=True):
+    memory: MemoryPlan
+
+
 class Ready(msgspec.Struct, tag=True, frozen=True):
     device: str  # its name, for people
     prefill: int
@@ -113,6 +124,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True):
     kv_bytes: int
     scratch_bytes: int
     chunk_pairs: int | None = None  # bounds a chunk's tokens times the position that it reaches
+    memory: MemoryPlan | None = None  # filled in before it is sent
 
 
 class Beat(msgspec.Struct, tag=True, frozen=True):
@@ -142,7 +154,7 @@ class Failed(msgspec.Struct, tag=True, frozen=True):
 
 
 ToWorker = Load | Window
-FromWorker = Loading | Note | Ready | Beat | Picked | Failed
+FromWorker = Loading | Note | Planned | Ready | Beat | Picked | Failed
 
 
 def successor(window: Window, choices: list[Choice]) -> Window | None:

@@ -1,0 +1,23 @@
+"""`strata-serve --plan`: print what the same command would allocate, and exit."""
+
+import argparse
+from functools import partial
+
+from strata import MemoryPlan
+from strata.cli.arguments import engine_options
+from strata.cli.console import plan_engine, show_log
+from strata.cli.one_shot import fitting_arguments
+from strata.cli.signals import run_until_signal
+from strata.cli.tokens_file import TokensFile
+
+
+def run(args: argparse.Namespace) -> None:
+    show_log()
+    prompt = None if args.tokens_file is None else TokensFile.read(args.tokens_file)
+    print(run_until_signal(partial(_plan, args, prompt)))
+
+
+async def _plan(args: argparse.Namespace, prompt: TokensFile | None) -> MemoryPlan:
+    if prompt is None:
+        return await plan_engine(args.model, engine_options(args))
+    return await plan_engine(*await fitting_arguments(args, prompt))

@@ -1,0 +1,49 @@
+"""Where the chosen experts lay, for `--stats` and `strata bench`."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import strata
+
+_TIERS = {"vram": "on the device", "ram": "in the mirror", "disk": "on disk"}
+
+
+def traffic_stats(parts: Sequence[strata.ExpertTraffic], seconds: float) -> dict[str, Any]:
+    """The sum of `parts`, which took `seconds` in all, as keys for a JSON report."""
+    names = [field.name for field in fields(strata.ExpertTraffic)]
+    total = {name: sum(getattr(part, name) for part in parts) for name in names}
+    reads = {tier: total[tier] for tier in _TIERS}
+    return {
+        "expert_reads": reads,
+        "hit_rate": reads["vram"] / count if (count := sum(reads.values())) else None,
+        "link_bytes": total["link_bytes"],
+        "link_bytes_per_second": total["link_bytes"] / seconds,
+        "disk_bytes": total["disk_bytes"],
+        "disk_bytes_per_second": total["disk_bytes"] / seconds,
+        "stalled_seconds": total["stalled_seconds"],
+    }
+
+
+def traffic_lines(stats: dict[str, Any]) -> list[str]:
+    """For `--stats`. A run in which no expert was counted gets none."""
+    if stats["hit_rate"] is None:
+        return []
+    reads = stats["expert_reads"]
+    count = sum(reads.values())
+    hits = (f"{reads[tier]} {place} ({reads[tier] / count:.1%})" for tier, place in _TIERS.items())
+    return [
+        f"hits    : {', '.join(hits)}",
+        f"moved   : {stats['link_bytes'] / 1e6:,.1f} MB over the link, "
+        f"{stats['disk_bytes'] / 1e6:,.1f} MB from disk",
+        f"stalled : {stats['stalled_seconds']:.3f} s waiting for experts",
+    ]
+
+
+def traffic_line(test: str, stats: dict[str, Any]) -> str:
+    """For `strata bench`."""
+    return (
+        f"{test}: {stats['hit_rate']:.1%} of the chosen experts were on the device; "
+        f"{stats['link_bytes_per_second'] / 1e9:.2f} GB/s over the link, "
+        f"{stats['disk_bytes_per_second'] / 1e9:.2f} GB/s from disk"
+    )

@@ -1,0 +1,137 @@
+"""Chooses the context and the KV type that the user left open. No I/O.
+
+A plan for a large model takes most of a second and a description a fiftieth of that, so sizes from
+descriptions rule candidates out wherever they can.
+"""
+
+import contextlib
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from strata._errors import OptionError
+from strata._types import MemoryPlan
+from strata.models.architecture import Architecture
+from strata.models.registry import describe
+from strata.models.settings import Settings
+from strata.ops.catalogue import Target
+from strata.weights.model_file import ModelFile
+from strata.worker.messages import LEAST_AUTO_CONTEXT, Load
+from strata.worker.plan import Plan, Room, make_plan
+
+_WANTED_CONTEXT = 131_072  # coding agents need about this
+_WORTHWHILE = 0.05  # the growth of the expert slots for which int8 keys and values are taken
+_KV_PER_SLOT_BYTE = 2  # a KV cache that outweighs the slots by more has starved them
+
+
+class Candidate(NamedTuple):
+    model: Architecture
+    load: Load  # with nothing left open about the context or the KV type
+    plan: Plan
+
+
+def choose(file: ModelFile, load: Load, target: Target, room: Room) -> Candidate:
+    """Raises the OptionError of the smallest candidate if none fits."""
+    search = _Search(file, load, target, room)
+    if not load.auto_context:
+        return search.best_at(load.max_context)
+    *longer, shortest = _halvings(min(load.max_context, _WANTED_CONTEXT), LEAST_AUTO_CONTEXT)
+    for context in longer:
+        if search.may_fit(context):
+            with contextlib.suppress(OptionError):
+                if not search.starves(candidate := search.best_at(context)):
+                    return search.lengthened(candidate) if context == _WANTED_CONTEXT else candidate
+    return search.best_at(shortest)
+
+
+def memory_plan(plan: Plan, load: Load, room: Room) -> MemoryPlan:
+    return MemoryPlan(
+        device=room.name,
+        max_context=load.max_context,
+        kv=load.kv,
+        prefill=plan.programs.prefill,
+        dense_bytes=plan.dense_bytes,
+        kv_bytes=plan.kv_bytes,
+        scratch_bytes=plan.scratch_bytes,
+        slot_bytes=plan.slot_bytes,
+        mirror_bytes=plan.mirror_bytes,
+        host_buffer_bytes=plan.host_buffer_bytes,
+        experts=plan.experts,
+        expert_slots=plan.slots,
+        lent_slots=plan.lent_slots,
+        mirror_slots=plan.mirror_slots,
+        experts_on_disk=plan.on_disk,
+        device_free_bytes=room.free_bytes,
+        host_free_bytes=room.host_bytes or None,
+    )
+
+
+@dataclass(frozen=True)
+class _Search:
+    file: ModelFile
+    load: Load
+    target: Target
+    room: Room
+
+    def best_at(self, context: int) -> Candidate:
+        if self.load.kv != "auto":
+            return self._try(context, self.load.kv)
+        try:
+            exact = self._try(context, "fp16")
+        except OptionError:
+            return self._try(context, "int8")
+        saved = exact.plan.kv_bytes - self._kv_bytes(context, "int8")
+        if self._wants_slots(exact.plan) and saved >= _WORTHWHILE * exact.plan.slot_bytes:
+            with contextlib.suppress(OptionError):
+                return self._try(context, "int8")
+        return exact
+
+    def may_fit(self, context: int) -> bool:
+        kv = "int8" if self.load.kv == "auto" else self.load.kv
+        source = self._describe(context, kv).source
+        storages = [*source.kv, *(matrix.storage for matrix in source.matrices)]
+        return sum(storage.nbytes for storage in storages) <= self.room.free_bytes
+
+    def starves(self, candidate: Candidate) -> bool:
+        plan = candidate.plan
+        return self._wants_slots(plan) and plan.kv_bytes > _KV_PER_SLOT_BYTE * plan.slot_bytes
+
+    def lengthened(self, base: Candidate) -> Candidate:
+        """The longest context that costs nothing but memory that was spare."""
+        plan, kv = base.plan, base.load.kv
+        if self._wants_slots(plan):
+            return base
+        most_kv_bytes = self.room.free_bytes - plan.weight_bytes - plan.scratch_bytes
+        for context in _halvings(self.load.max_context, base.load.max_context)[:-1]:
+            if self._kv_bytes(context, kv) <= most_kv_bytes:
+                with contextlib.suppress(OptionError):
+                    if _speed((longer := self._try(context, kv)).plan) == _speed(plan):
+                        return longer
+        return base
+
+    def _wants_slots(self, plan: Plan) -> bool:
+        return plan.streams and self.load.expert_cache is None
+
+    def _try(self, context: int, kv: str) -> Candidate:
+        model = self._describe(context, kv)
+        load = replace(self.load, max_context=context, auto_context=False, kv=kv)
+        return Candidate(model, load, make_plan(model, load, self.target, self.room))
+
+    def _kv_bytes(self, context: int, kv: str) -> int:
+        return sum(storage.nbytes for storage in self._describe(context, kv).source.kv)
+
+    def _describe(self, context: int, kv: str) -> Architecture:
+        load = self.load
+        return describe(self.file, Settings(context, load.sequences, kv, load.rope_scaling, load.rope_scale))
+
+
+def _speed(plan: Plan) -> tuple[int, ...]:
+    """What decides how fast a plan runs."""
+    return plan.slots, plan.lent_slots, plan.mirror_slots, plan.programs.prefill
+
+
+def _halvings(longest: int, shortest: int) -> list[int]:
+    """`longest`, then each power of two below it down to `shortest`, which is one."""
+    powers = (1 << bits for bits in reversed(range((longest - 1).bit_length())))
+    return [longest, *(power for power in powers if power >= shortest)]

@@ -1,0 +1,85 @@
+"""How much of the card and of RAM a plan may take. No I/O."""
+
+from typing import NamedTuple
+
+from strata._errors import OptionError
+from strata.worker.messages import Load
+from strata.worker.plan import Room
+from strata.ze.adapter import DeviceInfo
+
+_MIB = 1 << 20
+# Left free. An overfull card slows tenfold or evicts into RAM, and its driver reports neither.
+_CARD_RESERVE_MIB = 1536
+# Left to the rest of the machine. A card's mirror is pinned, so the system cannot swap its way out.
+_HEADROOM_BESIDE_CARD = 4096 * _MIB
+_HEADROOM_ON_CPU = 1024 * _MIB
+# What no plan lists: two Python processes, the driver with its compiler, and the recorded windows.
+_PROCESS_BYTES = 640 * _MIB
+_BYTES_PER_WORD = 1024  # of the tokenizer, for each entry of the vocabulary
+_NGRAM_CACHE_BYTES = 98 * _MIB
+
+
+class Ram(NamedTuple):
+    """In bytes, within the container's limit."""
+
+    total: int
+    available: int
+
+
+def own_bytes(vocab_size: int, has_ngrams: bool) -> int:
+    """The part of a cap on RAM that goes to the processes themselves."""
+    return _PROCESS_BYTES + _BYTES_PER_WORD * vocab_size + _NGRAM_CACHE_BYTES * has_ngrams
+
+
+def find_room(info: DeviceInfo, load: Load, ram: Ram, own: int) -> Room:
+    """Raises OptionError if the caps or the reserve leave nothing."""
+    headroom = _HEADROOM_ON_CPU if info.kind == "cpu" else min(_HEADROOM_BESIDE_CARD, ram.total // 4)
+    host = max(ram.available - headroom, 0)
+    if load.ram_mib is not None:
+        if load.ram_mib * _MIB <= own:
+            raise OptionError(
+                f"the RAM cap of {load.ram_mib:,} MiB leaves nothing for the model, as Strata's own "
+                f"processes take {own / _MIB:,.0f} MiB; raise it"
+            )
+        host = min(host, load.ram_mib * _MIB - own)
+    if info.kind == "cpu":
+        return Room(info.name, host, info.max_alloc_bytes)
+
+    reserve = _reserve_mib(load)
+    card = info.memory_bytes - reserve * _MIB
+    if card <= 0:
+        raise OptionError(
+            f"the VRAM reserve of {reserve:,} MiB leaves nothing of the {info.memory_bytes // _MIB:,} MiB "
+            f"of {info.name}; lower it"
+        )
+    if load.vram_mib is not None:
+        card = min(card, load.vram_mib * _MIB)
+    if not info.discrete:  # its memory is the same RAM
+        card = min(card, host * 3 // 4)
+        host -= card
+    return Room(info.name, card, info.max_alloc_bytes, host)
+
+
+def idle_limits(info: DeviceInfo, load: Load) -> str | None:
+    """A line for the log, if some of the user's limits mean nothing on this device."""
+    limits = {"cap": load.vram_mib, "reserve": load.vram_reserve_mib}
+    given = [name for name, mib in limits.items() if mib is not None]
+    if info.kind != "cpu" or not given:
+        return None
+    return f"the CPU has no VRAM, so there is no use for the VRAM {' and '.join(given)}; cap the RAM instead"
+
+
+def limits_in_force(info: DeviceInfo, load: Load) -> str:
+    """The end of a refusal: the settings that made the room smaller than the machine."""
+    limits = []
+    if info.kind != "cpu":
+        limits.append(f"a VRAM reserve of {_reserve_mib(load):,} MiB")
+        if load.vram_mib is not None:
+            limits.append(f"a VRAM cap of {load.vram_mib:,} MiB")
+    if load.ram_mib is not None:
+        limits.append(f"a RAM cap of {load.ram_mib:,} MiB")
+    return f" (what is free allows for {' and '.join(limits)})" if limits else ""
+
+
+def _reserve_mib(load: Load) -> int:
+    return _CARD_RESERVE_MIB if load.vram_reserve_mib is None else load.vram_reserve_mib
