@@ -163,7 +163,7 @@ class MemoryPlan:
         def total(label: str, nbytes: int, free: int) -> str:
             return row(label, nbytes, f"of {free / 2**20:,.0f} MiB free")
 
-        lent = f", {self.lent_slots:,} of them in the buffers between prompts" if self.lent_slots else ""
+        lent = f", {self.lent_slots:,} of them in the buffers" if self.lent_slots else ""
         on_device = self.dense_bytes + self.kv_bytes + self.scratch_bytes + self.slot_bytes
         in_ram = self.mirror_bytes + self.host_buffer_bytes
         lines = [

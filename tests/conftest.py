@@ -1,5 +1,6 @@
 import os
 import signal
+import uuid
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,19 @@ from tests.support import tiny_model
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # Compiled kernels are kept from run to run, apart from the user's own.
 os.environ.setdefault("STRATA_CACHE", str(Path(__file__).parent.parent / ".kernel_cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def profiles_of_wider_fixtures(tmp_path_factory):
+    os.environ["STRATA_PROFILES"] = str(tmp_path_factory.mktemp("profiles"))
+
+
+@pytest.fixture(autouse=True)
+def kept_profiles(tmp_path_factory, monkeypatch):
+    """What one test's engines learn about a model must not reach the next test."""
+    folder = tmp_path_factory.getbasetemp() / "kept" / uuid.uuid4().hex
+    monkeypatch.setenv("STRATA_PROFILES", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,8 @@ _ENGINE_OPTIONS = (
     "stream_experts",
     "prefill_borrow",
     "adapt_every",
+    "expert_profile",
+    "expert_profile_save",
     "window_timeout",
 )
 # Flags of one mode, with their defaults. The parser leaves them None, so that we can tell who gave them.
@@ -154,6 +156,8 @@ def _add_engine_flags(parser: _Parser, default_context: str) -> None:
         metavar="N",
         help="decode steps between moves of experts; 0 freezes their places (default: 4)",
     )
+    add("--expert-profile", metavar="FILE", help="start from this STRP ranking (default: the last run's)")
+    add("--expert-profile-save", metavar="FILE", help="save the learned ranking here (default: the cache)")
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:

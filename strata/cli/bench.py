@@ -39,6 +39,7 @@ def run(args: argparse.Namespace) -> None:
     show_log()
     tests = _tests(args)
     options = engine_options(args)
+    options.setdefault("expert_profile_save", False)  # random ids teach nothing about real text
     needed = max(test.context for test in tests)
     if options.setdefault("max_context", needed) < needed:
         raise strata.OptionError(f"these tests need a context of {needed} tokens; raise --max-context")

@@ -15,6 +15,7 @@ from strata.cli.tokens_file import TokensFile
 from strata.cli.traffic import traffic_lines, traffic_stats
 from strata.engine.api import checked_options
 from strata.engine.loading import find_source
+from strata.engine.sizing import with_size
 from strata.worker.messages import LEAST_AUTO_CONTEXT
 
 
@@ -65,11 +66,10 @@ async def fitting_arguments(args: argparse.Namespace, prompt: TokensFile) -> tup
     """
     options = engine_options(args)
     with showing_progress() as report:
-        source = await find_source(
-            checked_options(
-                args.model, on_progress=lambda step: report(step.stage, step.done, step.total), **options
-            )
+        checked = checked_options(
+            args.model, on_progress=lambda step: report(step.stage, step.done, step.total), **options
         )
+        source = await find_source(await with_size(checked))
     path, needed = str(source.file.path), len(prompt.ids) + args.max_new
     prompt.check_range(source.vocab_size)
     _check_fit(prompt, args.max_new, args.max_context or source.trained_context)

@@ -22,13 +22,15 @@ from strata._types import (
     Status,
     WindowTiming,
 )
+from strata.engine.learning import Learner, NamedProfiles
 from strata.engine.loading import Source, build_text, find_source, in_thread
 from strata.engine.options import Options
 from strata.engine.process import Worker
 from strata.engine.reply import Reply
 from strata.engine.rules import Rules, id_sequence, sampling_defaults, stop_strings, token_id
+from strata.engine.sizing import with_size
 from strata.engine.supervisor import Supervisor
-from strata.worker.messages import Planned, Timing
+from strata.worker.messages import Load, Planned, Timing
 
 if TYPE_CHECKING:
     from strata.engine.text import Text
@@ -66,6 +68,8 @@ class Engine:
         stream_experts: bool | None = None,
         prefill_borrow: bool | None = None,
         adapt_every: int = 4,
+        expert_profile: str | os.PathLike[str] | None = None,
+        expert_profile_save: str | os.PathLike[str] | bool = True,
         window_timeout: float = 60.0,
         on_progress: Callable[[LoadProgress], object] | None = None,
     ) -> AsyncIterator["Engine"]:
@@ -73,9 +77,7 @@ class Engine:
 
         Raises OptionError, ModelError or DeviceError. `on_progress` is called on the caller's loop.
         """
-        options = Options.checked(locals())
-        source = await find_source(options)
-        load = options.load_message(source.file.path, source.trained_context, source.ple_path)
+        source, load, learner = await _prepare(Options.checked(locals()))
         async with aclosing(await Worker.spawn(load)) as worker:
             text = await build_text(source)  # while the worker loads
             ready = await worker.ready(on_progress)
@@ -88,7 +90,7 @@ class Engine:
                 defaults=sampling_defaults(source.file.metadata),
             )
             logger.info("loaded %s on %s with a context of %d", load.path, ready.device, context)
-            async with Supervisor.running(worker, ready) as supervisor:
+            async with learner.saving(), Supervisor.running(worker, ready, learner) as supervisor:
                 yield cls(source, text, rules, supervisor)
 
     @classmethod
@@ -97,9 +99,7 @@ class Engine:
 
         No weight is loaded and no kernel built, but a model that is not cached is downloaded.
         """
-        checked = checked_options(model, **options)
-        source = await find_source(checked)
-        load = checked.load_message(source.file.path, source.trained_context, source.ple_path)
+        _, load, _ = await _prepare(checked_options(model, **options))
         async with aclosing(await Worker.spawn(replace(load, goal="plan"))) as worker:
             return (await worker.answer(Planned)).memory
 
@@ -224,6 +224,14 @@ class Engine:
             yield event
         finally:
             self._supervisor.withdraw(reply.job)
+
+
+async def _prepare(options: Options) -> tuple[Source, Load, Learner]:
+    named = await in_thread(lambda: NamedProfiles.checked(options))  # a slip should not cost a download
+    source = await find_source(await with_size(options))
+    learner = await in_thread(lambda: Learner.begin(named, source))
+    load = options.load_message(source.file.path, source.trained_context, source.ple_path)
+    return source, replace(load, ranking=await learner.ranking()), learner
 
 
 def checked_options(model: str | os.PathLike[str], **options: Any) -> Options:

@@ -35,6 +35,7 @@ class Source:
     name: str
     vocab_size: int
     trained_context: int
+    expert_shape: tuple[int, int]  # layers that have experts, and experts in each
 
 
 class _AbandonedError(Exception):
@@ -98,12 +99,14 @@ def _find_source(options: Options, progress: Callable[[str, int, int], None]) ->
     file = open_model(path, ple_path)
     architecture = describe(file, Settings(rope_scaling=load.rope_scaling, rope_scale=load.rope_scale))
     check_tokenizer(file)
+    routed = architecture.source.experts
     return Source(
         file=file,
         ple_path=ple_path,
         name=file.text("general.name", "") or path.stem,
         vocab_size=architecture.vocab_size,
         trained_context=read_scaling(architecture.source).context,
+        expert_shape=(len(routed), routed[0].count if routed else 0),
     )
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 from msgspec.structs import replace
 
@@ -31,6 +31,8 @@ class Options:
 
     model: str | os.PathLike[str]
     ple_gguf: str | os.PathLike[str] | None
+    expert_profile: str | os.PathLike[str] | None
+    expert_profile_save: str | os.PathLike[str] | bool
     on_progress: Callable[[LoadProgress], object] | None
     load: Load  # lacks what only the model's file can tell
 
@@ -45,9 +47,13 @@ class Options:
             not callable(on_progress) or inspect.iscoroutinefunction(on_progress)
         ):
             raise _check.refusal("on_progress", "a plain function", on_progress)
+        if not (isinstance(save := given["expert_profile_save"], bool) or _is_path(save)):
+            raise _check.refusal("expert_profile_save", "a path, true or false", save)
         return cls(
             model=model,
             ple_gguf=_optional_path(given, "ple_gguf"),
+            expert_profile=_optional_path(given, "expert_profile"),
+            expert_profile_save=save,
             on_progress=on_progress,
             load=load,
         )
@@ -107,9 +113,13 @@ def _optional_flag(given: Mapping[str, Any], name: str) -> bool | None:
 
 
 def _optional_path(given: Mapping[str, Any], name: str) -> str | os.PathLike[str] | None:
-    if isinstance(value := given[name], str | os.PathLike | None):
+    if (value := given[name]) is None or _is_path(value):
         return value
     raise _check.refusal(name, "a path", value)
+
+
+def _is_path(value: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(value, str | os.PathLike) and "\0" not in str(value)
 
 
 def _count_or_auto(given: Mapping[str, Any], name: str) -> int | None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from strata._errors import DeviceError, StrataError
 from strata._types import MemoryPlan, Status
+from strata.engine.learning import Learner
 from strata.engine.process import Worker
 from strata.engine.reply import Reply
 from strata.engine.scheduler import Job, Scheduler
@@ -26,11 +27,12 @@ _SETTLED_SECONDS = 60.0  # a worker that lasts this long, or is given work, ends
 class Supervisor:
     """Gives every submitted request a final event or an error."""
 
-    def __init__(self, worker: Worker, ready: Ready) -> None:
+    def __init__(self, worker: Worker, ready: Ready, learner: Learner) -> None:
         self.status = Status(state="ready")
         self.ready = ready  # of the latest worker
         self.kernels: set[str] = set()  # that have run
         self._worker = worker
+        self._learner = learner
         self._scheduler = Scheduler(prefill=ready.prefill, pages=ready.pages, chunk_pairs=ready.chunk_pairs)
         self._replies: dict[Job, Reply] = {}
         self._attempts = 0
@@ -39,9 +41,9 @@ class Supervisor:
 
     @classmethod
     @asynccontextmanager
-    async def running(cls, worker: Worker, ready: Ready) -> AsyncIterator[Self]:
+    async def running(cls, worker: Worker, ready: Ready, learner: Learner) -> AsyncIterator[Self]:
         """Take over a loaded worker for the length of the block."""
-        supervisor = cls(worker, ready)
+        supervisor = cls(worker, ready, learner)
         # A task group would wrap the block's errors in a group, and tie entry and exit to one task.
         task = asyncio.create_task(supervisor._run(), name="strata supervisor")
         try:
@@ -99,6 +101,7 @@ class Supervisor:
         while True:
             if (window := self._scheduler.plan()) is None:
                 self._idle = anyio.CancelScope()
+                self._learner.rest()
                 await self._worker.watch(until=self._idle)
             else:
                 self._attempts = 0
@@ -120,6 +123,7 @@ class Supervisor:
                     await self._worker.send(window)
             finally:
                 self.kernels.update(picked.new_kernels)
+                self._learner.observe(picked.uses)
                 reply = self._replies.get(step.job)
                 if reply is not None and reply.advance(step, ended - began, picked):
                     self.withdraw(step.job)
@@ -135,7 +139,7 @@ class Supervisor:
             await anyio.sleep(_RESTART_DELAYS[self._attempts])
             self._attempts += 1
             try:
-                self._worker = await Worker.spawn(self._load_again())
+                self._worker = await Worker.spawn(await self._load_again())
                 self.ready = await self._worker.ready()
             except StrataError as error:
                 logger.error("restart %d of %d failed: %s", self._attempts, len(_RESTART_DELAYS), error)
@@ -148,7 +152,7 @@ class Supervisor:
                 logger.info("a fresh worker is ready")
                 return
 
-    def _load_again(self) -> Load:
+    async def _load_again(self) -> Load:
         """Waiting requests were checked against this context, and other chunks would round differently."""
         memory = self.memory
         return replace(
@@ -157,6 +161,7 @@ class Supervisor:
             auto_context=False,
             kv=memory.kv,
             prefill=memory.prefill,
+            ranking=await self._learner.ranking(),
         )
 
     async def _give_up(self, fault: StrataError) -> None:

@@ -48,9 +48,8 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
     if not _is_hub_name(model):
         return local_path(model)
     repo, quant = _parse(str(model))
-    folder = cache_dir().absolute() / "models" / repo
-    # Says which file this name stood for last time, so that a second start needs no network.
-    record = folder / f"{quote(quant.upper() if quant else 'default', safe='')}.path"
+    record = _record(repo, quant)
+    folder = record.parent
     try:
         if path := _recall(record):
             return path
@@ -60,6 +59,16 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
             return path
     except OSError as error:
         raise ModelError(f"cannot use {folder}: {error.strerror}; set STRATA_CACHE") from None
+
+
+def downloaded_sizes(name: str) -> list[str]:
+    """Those of a short name that are whole in the cache. This blocks, but uses no network."""
+    found = []
+    for size in published.sizes_of(name):
+        with contextlib.suppress(OSError):  # `resolve` says what is wrong with the cache
+            if _recall(_record(*_parse(str(published.hub_name(f"{name}:{size}"))))):
+                found.append(size)
+    return found
 
 
 def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
@@ -94,6 +103,12 @@ def _parse(model: str) -> tuple[str, str | None]:
 
 def _ignore(stage: str, done: int, total: int) -> None:
     pass
+
+
+def _record(repo: str, quant: str | None) -> Path:
+    """Says which file a name stood for last time, so that a second start needs no network."""
+    name = quote(quant.upper() if quant else "default", safe="")
+    return cache_dir().absolute() / "models" / repo / f"{name}.path"
 
 
 def _recall(record: Path) -> Path | None:

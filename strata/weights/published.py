@@ -1,5 +1,7 @@
 """Short names for the published files of Qwen3.8-Flash-Next. No I/O."""
 
+from collections.abc import Collection
+
 from strata._errors import ModelError
 
 _STEM = "Qwen3.8-Flash-Next-GSQ-RCO"
@@ -21,6 +23,21 @@ _MODELS = {
         size: f"hf:ukisai/Swift-1.5-{_STEM}-GGUF:Swift-{_STEM}-{size}-{_FIRST}" for size in _SIZES
     },
 }
+
+# The model whose size is chosen for the machine, and the bytes of its sizes without the n-gram table,
+# which stays on disk. Quality rises with them.
+SIZED_MODEL = "flash-next"
+WEIGHT_BYTES = {"Q2_0": 37.62e9, "IQ2_XS": 39.23e9, "IQ3_XXS": 47.04e9, "IQ3_S": 54.82e9}
+
+
+def sizes_of(name: str) -> list[str]:
+    return list(_MODELS[name])
+
+
+def best_size(sizes: Collection[str], memory_bytes: int) -> str:
+    """The best of `sizes` that fits, or else the smallest. Each is a key of WEIGHT_BYTES."""
+    rising = sorted(sizes, key=WEIGHT_BYTES.__getitem__)
+    return next((size for size in reversed(rising) if WEIGHT_BYTES[size] <= memory_bytes), rising[0])
 
 
 def hub_name(model: str) -> str | None:

@@ -23,7 +23,7 @@ from strata.weights.direct import DirectReader
 from strata.weights.model_file import open_model
 from strata.worker.channel import WorkerChannel
 from strata.worker.choice import choose, memory_plan
-from strata.worker.messages import Failed, Load, Note, Planned
+from strata.worker.messages import Failed, Load, Note, Planned, Surveyed
 from strata.worker.room import Ram, find_room, idle_limits, limits_in_force, own_bytes
 from strata.worker.runner import Runner
 from strata.worker.serving import Server
@@ -44,6 +44,9 @@ class _Forwarder(logging.Handler):
 async def _serve(channel: WorkerChannel) -> None:
     load = await channel.receive()
     assert isinstance(load, Load)
+    if load.goal == "survey":
+        channel.send(_survey(load))
+        return
     file = open_model(load.path, load.ple_path)
     outline = describe(file, Settings(rope_scaling=load.rope_scaling, rope_scale=load.rope_scale))
     device = open_device(load.device, threads=load.threads)
@@ -61,12 +64,22 @@ async def _serve(channel: WorkerChannel) -> None:
         channel.send(Planned(planned))
         return
     _log.info("%s", planned)
+    load = replace(load, prefill=planned.prefill)  # spares the runner the search for it
     with DirectReader(deadline=load.window_timeout) as reader:
         runner = await Runner.load(model, load, device, reader, channel.send, room)
         if (final := memory_plan(runner.plan, load, room)) != planned:  # a fast kernel was set aside
             _log.info("%s", final)
         channel.send(replace(runner.ready, memory=final))
         await Server(channel, runner, load.window_timeout).serve()
+
+
+def _survey(load: Load) -> Surveyed:
+    """By all of RAM rather than what is available now, so that a resumed download gets the same answer."""
+    info = open_device(load.device, threads=load.threads).info
+    room = find_room(info, load, Ram(memory_bytes(), memory_bytes()), own_bytes(0, has_ngrams=True))
+    if room.host_bytes is None:
+        return Surveyed(0, room.free_bytes)
+    return Surveyed(room.free_bytes, room.host_bytes)
 
 
 def _failure(error: BaseException) -> Failed:

@@ -1,6 +1,6 @@
 """Chooses the context and the KV type that the user left open. No I/O.
 
-A plan for a large model takes most of a second and a description a fiftieth of that, so sizes from
+A plan for a large model takes seconds and a description a hundredth of one, so sizes from
 descriptions rule candidates out wherever they can.
 """
 
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from strata._errors import OptionError
 from strata._types import MemoryPlan
+from strata.experts.sizing import shelves_of
 from strata.models.architecture import Architecture
 from strata.models.registry import describe
 from strata.models.settings import Settings
@@ -31,6 +32,14 @@ class Candidate(NamedTuple):
     plan: Plan
 
 
+class _Sizes(NamedTuple):
+    """In bytes."""
+
+    kv: int
+    experts: int  # all of them
+    left: int  # of the room, for experts and buffers
+
+
 def choose(file: ModelFile, load: Load, target: Target, room: Room) -> Candidate:
     """Raises the OptionError of the smallest candidate if none fits."""
     search = _Search(file, load, target, room)
@@ -40,8 +49,8 @@ def choose(file: ModelFile, load: Load, target: Target, room: Room) -> Candidate
     for context in longer:
         if search.may_fit(context):
             with contextlib.suppress(OptionError):
-                if not search.starves(candidate := search.best_at(context)):
-                    return search.lengthened(candidate) if context == _WANTED_CONTEXT else candidate
+                candidate = search.best_at(context)
+                return search.lengthened(candidate) if context == _WANTED_CONTEXT else candidate
     return search.best_at(shortest)
 
 
@@ -63,7 +72,7 @@ def memory_plan(plan: Plan, load: Load, room: Room) -> MemoryPlan:
         mirror_slots=plan.mirror_slots,
         experts_on_disk=plan.on_disk,
         device_free_bytes=room.free_bytes,
-        host_free_bytes=room.host_bytes or None,
+        host_free_bytes=room.host_bytes,
     )
 
 
@@ -77,49 +86,49 @@ class _Search:
     def best_at(self, context: int) -> Candidate:
         if self.load.kv != "auto":
             return self._try(context, self.load.kv)
-        try:
-            exact = self._try(context, "fp16")
-        except OptionError:
-            return self._try(context, "int8")
-        saved = exact.plan.kv_bytes - self._kv_bytes(context, "int8")
-        if self._wants_slots(exact.plan) and saved >= _WORTHWHILE * exact.plan.slot_bytes:
+        if not self._int8_pays(context):
             with contextlib.suppress(OptionError):
-                return self._try(context, "int8")
-        return exact
+                return self._try(context, "fp16")
+        return self._try(context, "int8")
 
     def may_fit(self, context: int) -> bool:
+        """And leave the experts enough. This takes no account of buffers."""
         kv = "int8" if self.load.kv == "auto" else self.load.kv
-        source = self._describe(context, kv).source
-        storages = [*source.kv, *(matrix.storage for matrix in source.matrices)]
-        return sum(storage.nbytes for storage in storages) <= self.room.free_bytes
-
-    def starves(self, candidate: Candidate) -> bool:
-        plan = candidate.plan
-        return self._wants_slots(plan) and plan.kv_bytes > _KV_PER_SLOT_BYTE * plan.slot_bytes
+        sizes = self._sizes(context, kv)
+        least = min(sizes.experts, sizes.kv // _KV_PER_SLOT_BYTE) if self.load.expert_cache is None else 0
+        return sizes.left >= least
 
     def lengthened(self, base: Candidate) -> Candidate:
         """The longest context that costs nothing but memory that was spare."""
         plan, kv = base.plan, base.load.kv
-        if self._wants_slots(plan):
+        if plan.streams and self.load.expert_cache is None:
             return base
         most_kv_bytes = self.room.free_bytes - plan.weight_bytes - plan.scratch_bytes
         for context in _halvings(self.load.max_context, base.load.max_context)[:-1]:
-            if self._kv_bytes(context, kv) <= most_kv_bytes:
+            if self._sizes(context, kv).kv <= most_kv_bytes:
                 with contextlib.suppress(OptionError):
                     if _speed((longer := self._try(context, kv)).plan) == _speed(plan):
                         return longer
         return base
 
-    def _wants_slots(self, plan: Plan) -> bool:
-        return plan.streams and self.load.expert_cache is None
+    def _int8_pays(self, context: int) -> bool:
+        exact, small = self._sizes(context, "fp16"), self._sizes(context, "int8")
+        if exact.left < 0:
+            return True
+        gain = min(small.left, small.experts) - min(exact.left, exact.experts)
+        return self.load.expert_cache is None and gain > _WORTHWHILE * exact.left
 
     def _try(self, context: int, kv: str) -> Candidate:
         model = self._describe(context, kv)
         load = replace(self.load, max_context=context, auto_context=False, kv=kv)
         return Candidate(model, load, make_plan(model, load, self.target, self.room))
 
-    def _kv_bytes(self, context: int, kv: str) -> int:
-        return sum(storage.nbytes for storage in self._describe(context, kv).source.kv)
+    def _sizes(self, context: int, kv: str) -> _Sizes:
+        source = self._describe(context, kv).source
+        cache = sum(storage.nbytes for storage in source.kv)
+        dense = sum(matrix.storage.nbytes for matrix in source.matrices)
+        experts = sum(shelf.count * shelf.slot_bytes for shelf in shelves_of(source.experts).values())
+        return _Sizes(cache, experts, self.room.free_bytes - dense - cache)
 
     def _describe(self, context: int, kv: str) -> Architecture:
         load = self.load

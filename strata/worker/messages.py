@@ -2,7 +2,7 @@
 
 The engine sends `Load`, then one `Window` at a time. The worker answers with any number of
 `Loading` or `Beat`, then `Ready`, `Picked` or `Failed`. After `Failed` it exits. So it does after
-`Planned`, its one answer to a `Load` that asks only for the plan.
+`Planned` or `Surveyed`, its one answer to a `Load` with such a goal.
 """
 
 from typing import Literal
@@ -44,7 +44,7 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     vram_mib: int | None = None
     ram_mib: int | None = None
     vram_reserve_mib: int | None = None  # None: the usual
-    goal: Literal["serve", "plan"] = "serve"
+    goal: Literal["serve", "plan", "survey"] = "serve"
 
 
 class Span(msgspec.Struct, array_like=True, frozen=True):
@@ -114,6 +114,13 @@ class Planned(msgspec.Struct, tag=True, frozen=True):
     memory: MemoryPlan
 
 
+class Surveyed(msgspec.Struct, tag=True, frozen=True):
+    """What a model could have of this machine, were nothing else running."""
+
+    vram_bytes: int
+    ram_bytes: int
+
+
 class Ready(msgspec.Struct, tag=True, frozen=True):
     device: str  # its name, for people
     prefill: int
@@ -154,7 +161,7 @@ class Failed(msgspec.Struct, tag=True, frozen=True):
 
 
 ToWorker = Load | Window
-FromWorker = Loading | Note | Planned | Ready | Beat | Picked | Failed
+FromWorker = Loading | Note | Planned | Surveyed | Ready | Beat | Picked | Failed
 
 
 def successor(window: Window, choices: list[Choice]) -> Window | None:

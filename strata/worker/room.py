@@ -33,8 +33,8 @@ def own_bytes(vocab_size: int, has_ngrams: bool) -> int:
 
 def find_room(info: DeviceInfo, load: Load, ram: Ram, own: int) -> Room:
     """Raises OptionError if the caps or the reserve leave nothing."""
-    headroom = _HEADROOM_ON_CPU if info.kind == "cpu" else min(_HEADROOM_BESIDE_CARD, ram.total // 4)
-    host = max(ram.available - headroom, 0)
+    beside_card = min(_HEADROOM_BESIDE_CARD, ram.total // 4, ram.available // 2)
+    host = max(ram.available - (_HEADROOM_ON_CPU if info.kind == "cpu" else beside_card), 0)
     if load.ram_mib is not None:
         if load.ram_mib * _MIB <= own:
             raise OptionError(

@@ -53,6 +53,29 @@ def test_memory_is_the_tightest_limit_above_us(write):
     assert 0 < machine.available_bytes() <= GIB
 
 
+@pytest.mark.parametrize(
+    ("own", "folder", "limit", "usage", "prefix"),
+    [
+        ("0::/outer/inner", "outer", "memory.max", "memory.current", ""),
+        ("0::/outer/inner", "outer/inner", "memory.high", "memory.current", ""),
+        ("4:memory:/job\n0::/", "memory/job", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ("4:memory:/unseen", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_what_a_container_uses_is_not_available_unless_it_is_cache(
+    write, tmp_path, monkeypatch, own, folder, limit, usage, prefix
+):
+    monkeypatch.setattr(machine, "_MEMINFO", tmp_path / "meminfo")
+    write("meminfo", f"MemAvailable: {64 << 20} kB")
+    write("own", own)
+    write(f"{folder}/{limit}", 8 * GIB)
+    write(f"{folder}/{usage}", 7 * GIB)
+    write(f"{folder}/memory.stat", f"shmem {GIB}\n{prefix}active_file {GIB}\n{prefix}inactive_file {3 * GIB}")
+    assert machine.available_bytes() == 5 * GIB
+    write("meminfo", f"MemAvailable: {2 << 20} kB")
+    assert machine.available_bytes() == 2 * GIB
+
+
 def test_an_instruction_set_needs_all_of_its_flags_and_respects_the_cap():
     avx2 = {"avx2", "fma", "f16c"}
     zen4 = avx2 | {"avx512f", "avx512bw", "avx512vl", "avx512dq", "avx512_vnni"}

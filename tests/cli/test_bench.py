@@ -2,7 +2,10 @@ import json
 import re
 import statistics
 
+import pytest
+
 from strata.cli.main import main
+from tests.support.scripted_worker import Script
 
 
 def prompts(workers):
@@ -26,7 +29,8 @@ def test_each_test_is_warmed_up_then_repeated_on_fresh_ids(call, workers, tiny_g
 
 def test_depth_fills_the_context_before_decoding(call, workers, tiny_gguf):
     _, out, _ = call(main, "bench", tiny_gguf, "--prompt", 0, "--generate", 2, "--depth", 9, "--repeats", 1)
-    assert re.fullmatch(r"tg2 @ d9 +\d+\.\d\d", out.splitlines()[-2])
+    assert re.fullmatch(r"tg2 @ d9 +\d+\.\d\d", out.splitlines()[-3])
+    assert out.splitlines()[-2].startswith("tg2 @ d9: 75.0% of the chosen experts were on the device; ")
     assert out.endswith(
         "7,000 us on the device, 1,000 us stalled within it, 2,000 us between steps (20.0%)\n"
     )
@@ -40,3 +44,18 @@ def test_the_seed_decides_the_ids_and_the_sampling(call, workers, tiny_gguf):
     assert first == again
     assert first.spans != other.spans
     assert first.picks != other.picks
+
+
+def test_traffic_is_that_of_the_timed_windows_alone(call, workers, tiny_gguf):
+    _, out, _ = call(main, "bench", tiny_gguf, "--prompt", 12, "--generate", 4, "--repeats", 1, "--json")
+    prompt, decode = json.loads(out)["tests"]
+    assert (prompt["hit_rate"], prompt["expert_reads"]) == (0.25, {"vram": 2, "ram": 4, "disk": 2})
+    assert (decode["hit_rate"], decode["expert_reads"]) == (0.75, {"vram": 12, "ram": 4, "disk": 0})
+    assert prompt["link_bytes_per_second"] == pytest.approx(6e6 / 12 * prompt["tokens_per_second"])
+    assert decode["link_bytes_per_second"] == pytest.approx(1e6 * decode["tokens_per_second"])
+
+
+def test_random_ids_do_not_spoil_the_kept_profile(call, workers, tiny_gguf, kept_profiles):
+    workers.rewrite(Script(uses=[1.0] * 16))
+    assert call(main, "bench", tiny_gguf, "--prompt", 2, "--generate", 2, "--repeats", 1)[0] == 0
+    assert not kept_profiles.exists()

@@ -36,9 +36,22 @@ def test_it_needs_no_tokenizer(call, workers, tmp_path, tokens):
 def test_engine_flags_reach_the_worker(call, workers, tiny_gguf, tokens):
     flags = "--device cpu --threads 3 --max-context 19 --prefill 8 --expert-cache 5 --window-timeout 77.5"
     flags += " --kv q4 --rope-scaling yarn --rope-scale 2.5"
+    flags += " --vram-mib 900 --ram-mib 800 --vram-reserve-mib 0 --adapt-every 0"
+    flags += " --stream-experts --no-stream-experts --no-prefill-borrow --prefill-borrow"
     assert call(serve_main, tiny_gguf, "--tokens-file", tokens, *flags.split())[0] == 0
     long_context = {"kv": "q4_0", "rope_scaling": "yarn", "rope_scale": 2.5}
-    assert workers.loads() == [Load(str(tiny_gguf), "cpu", 3, 19, 8, 5, 77.5, **long_context)]
+    memory = {"vram_mib": 900, "ram_mib": 800, "vram_reserve_mib": 0, "adapt_every": 0}
+    memory |= {"stream_experts": False, "prefill_borrow": True}
+    assert workers.loads() == [Load(str(tiny_gguf), "cpu", 3, 19, 8, 5, 77.5, **long_context, **memory)]
+
+
+@pytest.mark.parametrize(("chosen", "context"), [(4096, 5000), (8192, 8192)])
+def test_a_long_prompt_gets_the_context_that_it_needs(call, workers, tiny_gguf, tokens, chosen, context):
+    workers.rewrite(Script(context=chosen, prefill=4096))
+    tokens.write_text("1 " * 4999)
+    flags = ["--rope-scaling", "yarn", "--rope-scale", 64, "--max-new", 1]
+    assert call(serve_main, tiny_gguf, "--tokens-file", tokens, *flags)[:2] == (0, "output  : 7\n")
+    assert (workers.loads()[-1].max_context, workers.loads()[-1].auto_context) == (context, False)
 
 
 def test_stats(call, workers, tiny_gguf, tokens, tmp_path):
@@ -52,6 +65,13 @@ def test_stats(call, workers, tiny_gguf, tokens, tmp_path):
     assert (stats["device"], stats["expert_loads"]) == ("scripted", 5)
     assert stats["prompt_tokens_per_second"] == 3 / stats["prompt_seconds"]
     assert stats["decode_tokens_per_second"] == 4 / stats["decode_seconds"]
+    assert stats["expert_reads"] == {"vram": 14, "ram": 8, "disk": 2}
+    assert (stats["link_bytes"], stats["disk_bytes"], stats["stalled_seconds"]) == (10_000_000, 2_000_000, 1)
+    assert out.endswith(
+        "hits    : 14 on the device (58.3%), 8 in the mirror (33.3%), 2 on disk (8.3%)\n"
+        "moved   : 10.0 MB over the link, 2.0 MB from disk\n"
+        "stalled : 1.000 s waiting for experts\n"
+    )
     assert out.startswith("output  : 7 7 7 7 7\n")
     assert (
         f"4 tokens in {stats['decode_seconds']:.3f} s, {stats['decode_tokens_per_second']:.1f} tokens/s"

@@ -29,6 +29,8 @@ def test_importing_the_package_leaves_the_heavy_dependencies_alone():
 
 async def test_options_reach_the_worker_and_its_layout_comes_back(tiny_gguf, workers):
     options = {"device": "cpu", "threads": 3, "max_context": 70, "prefill": 5, "expert_cache": 2}
+    options |= {"kv": "k8v4", "vram_mib": 900, "ram_mib": 800, "vram_reserve_mib": 0, "adapt_every": 0}
+    options |= {"stream_experts": False, "prefill_borrow": True}
     async with Engine.open(tiny_gguf, window_timeout=9, **options) as engine:
         info = engine.info
     assert workers.loads() == [Load(path=str(tiny_gguf), window_timeout=9.0, **options)]
@@ -42,7 +44,7 @@ async def test_options_reach_the_worker_and_its_layout_comes_back(tiny_gguf, wor
 async def test_the_context_follows_the_model_and_more_is_warned_about(tiny_gguf, workers, caplog):
     trained = open_model(tiny_gguf).integer("qwen3moe.context_length")
     async with Engine.open(tiny_gguf) as engine:
-        assert engine.info.max_context == min(trained, 32_768)
+        assert engine.info.max_context == trained
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
     async with Engine.open(tiny_gguf, max_context=trained + 1) as engine:
         assert engine.info.max_context == trained + 1
@@ -88,6 +90,14 @@ async def test_rope_options_that_would_change_nothing_are_refused(tiny_gguf, wor
         ("prefill", "512"),
         ("prefill", None),
         ("expert_cache", -1),
+        ("vram_mib", 0),
+        ("ram_mib", "16G"),
+        ("vram_reserve_mib", -1),
+        ("stream_experts", "yes"),
+        ("prefill_borrow", 1),
+        ("adapt_every", None),
+        ("expert_profile", 3),
+        ("expert_profile_save", None),
         ("window_timeout", math.nan),
         ("window_timeout", 0),
         ("on_progress", "print"),

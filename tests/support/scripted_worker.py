@@ -14,6 +14,7 @@ Output token i of every request is `tokens[i % len(tokens)]`. The logprob of any
 
 import os
 import socket
+import struct
 import sys
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ from pathlib import Path
 import anyio
 import msgspec
 
-from strata._types import WindowTiming
+from strata._types import ExpertTraffic, MemoryPlan, WindowTiming
 from strata.worker import messages
 from strata.worker.channel import WorkerChannel
 
@@ -34,6 +35,16 @@ class Script(msgspec.Struct, kw_only=True):
     # or the name of an error class to report
     fault: str | None = None
     at: int | str = 0  # this worker's window number, from 0; or "load"; or "idle", just after loading
+    context: int = 131_072  # the most that it chooses
+    kv: str = "fp16"  # its choice
+    prefill: int = 16  # likewise
+    uses: list[float] | None = None  # of each expert, sent with every answer
+    vram_bytes: int = 0  # of the machine, as is the RAM
+    ram_bytes: int = 0
+
+
+PROMPT_TRAFFIC = ExpertTraffic(vram=2, ram=4, disk=2, link_bytes=6_000_000, disk_bytes=2_000_000)
+STEP_TRAFFIC = ExpertTraffic(vram=3, ram=1, link_bytes=1_000_000, stalled_seconds=0.25)
 
 
 def logprob(token):
@@ -121,6 +132,28 @@ def _timing(window):
     )
 
 
+def _plan(script, load):
+    return MemoryPlan(
+        device="scripted",
+        max_context=min(load.max_context, script.context) if load.auto_context else load.max_context,
+        kv=script.kv if load.kv == "auto" else load.kv,
+        prefill=load.prefill or script.prefill,
+        dense_bytes=60,
+        kv_bytes=20,
+        scratch_bytes=3,
+        slot_bytes=40,
+        mirror_bytes=0,
+        host_buffer_bytes=1,
+        experts=8,
+        expert_slots=load.expert_cache or 8,
+        lent_slots=0,
+        mirror_slots=0,
+        experts_on_disk=8 - (load.expert_cache or 8),
+        device_free_bytes=1000,
+        host_free_bytes=None,
+    )
+
+
 async def _serve(folder, connection):
     channel = WorkerChannel(connection)
     scripts = msgspec.json.decode((folder / "scripts.json").read_bytes(), type=list[Script])
@@ -133,20 +166,27 @@ async def _serve(folder, connection):
 
     load = await channel.receive()
     _append(folder / "loads", load)
+    memory = _plan(script, load)
+    if load.goal != "serve":
+        survey = messages.Surveyed(script.vram_bytes, script.ram_bytes)
+        channel.send(messages.Planned(memory) if load.goal == "plan" else survey)
+        return
     channel.send(messages.Note(20, "scripted note"))
     channel.send(messages.Loading("kernels", 1, 1))
     reach("load")
     channel.send(messages.Loading("weights", 100, 100))
     ready = messages.Ready(
         device="scripted",
-        prefill=load.prefill or 16,
-        pages=-(-load.max_context // messages.PAGE_TOKENS),
+        prefill=memory.prefill,
+        pages=-(-memory.max_context // messages.PAGE_TOKENS),
         experts=8,
         expert_slots=load.expert_cache or 8,
         weight_bytes=100,
         kv_bytes=20,
         scratch_bytes=3,
+        memory=memory,
     )
+    uses = script.uses and struct.pack(f"{len(script.uses)}f", *script.uses)
     channel.send(ready)
     reach("idle")
     for number in range(sys.maxsize):
@@ -158,7 +198,9 @@ async def _serve(folder, connection):
             channel.send(messages.Beat(layer))
         await anyio.sleep(script.delay / (script.beats + 1))
         choices = [_choose(script, window, pick) for pick in window.picks]
-        channel.send(messages.Picked(choices, 1, timing=_timing(window) if window.timing else None))
+        timing = _timing(window) if window.timing else None
+        traffic = PROMPT_TRAFFIC if window.prompt else STEP_TRAFFIC
+        channel.send(messages.Picked(choices, 1, timing=timing, traffic=traffic, uses=uses))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,85 @@
+"""The context and KV type that a worker chooses, and the plans for Flash-Next on real machines' sizes."""
+
+import pytest
+
+from strata import OptionError
+from strata.ops.catalogue import Target
+from strata.weights.model_file import open_model
+from strata.worker.choice import choose, memory_plan
+from strata.worker.messages import Load
+from strata.worker.plan import Room
+from strata.worker.room import Ram, find_room, own_bytes
+from strata.ze.adapter import DeviceInfo
+from tests.support import hollow_files
+
+MIB, GIB = 1 << 20, 1 << 30
+CARD = Target("gpu", 32, 8)
+
+
+def planned(path, room, own_context, **options):
+    options = {"kv": "auto", "auto_context": True, "prefill": None, "expert_cache": None} | options
+    load = Load(str(path), "gpu", None, own_context, window_timeout=60.0, **options)
+    _, load, plan = choose(open_model(path), load, CARD, room)
+    return memory_plan(plan, load, room)
+
+
+def flash_next(folder, release, card_gib, ram_gb, context=262_144, **options):
+    """On a card whose driver keeps 5%, in a machine where the system has taken 2 GB."""
+    info = DeviceInfo(
+        "card", "gpu", True, 0, 0, "", card_gib * GIB * 95 // 100, 4 * GIB, (8,), 0, 0, 32, True
+    )
+    limits = Load("", "", None, 0, None, None, 60.0, vram_reserve_mib=options.get("vram_reserve_mib"))
+    ram = Ram(ram_gb * 10**9, (ram_gb - 2) * 10**9)
+    room = find_room(info, limits, ram, own_bytes(hollow_files.VOCABULARY, has_ngrams=True))
+    first, _ = hollow_files.write(folder, hollow_files.RELEASES[release])
+    plan = planned(first, room, context, **options)
+    print(plan)
+    assert plan.dense_bytes + plan.kv_bytes + plan.scratch_bytes + plan.slot_bytes <= plan.device_free_bytes
+    assert plan.mirror_bytes + plan.host_buffer_bytes <= plan.host_free_bytes <= ram.available - 4 * GIB
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("own_context", "free_mib", "options", "context", "kv"),
+    [
+        # The tiny model's KV cache takes 128 MiB at 131,072 tokens in fp16, and 66 MiB in int8.
+        (512, 999, {}, 512, "fp16"),
+        (40_000, 999, {}, 40_000, "fp16"),
+        (1_000_000, 4000, {}, 1_000_000, "fp16"),
+        (1_000_000, 400, {}, 262_144, "fp16"),
+        (1_000_000, 200, {}, 131_072, "fp16"),
+        (1_000_000, 100, {}, 131_072, "int8"),
+        (1_000_000, 100, {"kv": "fp16"}, 65_536, "fp16"),
+        (1_000_000, 30, {}, 32_768, "int8"),
+        (200_000, 150, {"auto_context": False}, 200_000, "int8"),
+    ],
+)
+def test_the_choice_follows_the_room(tiny_gguf, own_context, free_mib, options, context, kv):
+    buffers = planned(tiny_gguf, Room("card", GIB, GIB), 4096, prefill=64).scratch_bytes
+    plan = planned(tiny_gguf, Room("card", buffers + free_mib * MIB, GIB), own_context, prefill=64, **options)
+    assert (plan.max_context, plan.kv, plan.expert_slots) == (context, kv, 16)
+
+
+def test_a_refusal_has_the_numbers_of_the_smallest_candidate(tiny_gguf):
+    with pytest.raises(OptionError, match=r"card has 1 MiB free, .* 2 MiB for 4096 tokens"):
+        planned(tiny_gguf, Room("card", MIB, GIB), 1_000_000, prefill=64)
+
+
+def test_coder_fits_an_a770_with_30_gb_under_upstreams_settings(tmp_path):
+    settings = {"auto_context": False, "kv": "int8", "vram_reserve_mib": 1200, "prefill_borrow": True}
+    plan = flash_next(tmp_path, "Coder", 16, 30, 131_072, adapt_every=8, **settings)
+    assert (plan.max_context, plan.kv, plan.experts, plan.experts_on_disk) == (131_072, "int8", 12_288, 0)
+    assert plan.expert_slots > plan.experts // 4
+    assert plan.lent_slots > 0
+
+
+def test_the_full_model_on_a_12_gb_card_with_64_gb_needs_no_flag_and_no_disk(tmp_path):
+    plan = flash_next(tmp_path, "IQ3_S", 12, 64)
+    assert (plan.max_context, plan.kv, plan.experts, plan.experts_on_disk) == (131_072, "int8", 24_576, 0)
+    assert plan.expert_slots > 2 * 48 * 10  # twice what a token uses
+
+
+def test_a_small_card_gives_up_context_rather_than_all_its_slots(tmp_path):
+    plan = flash_next(tmp_path, "Q2_0", 8, 32)
+    assert 4096 < plan.max_context < 131_072
+    assert plan.expert_slots > 48 * 10

@@ -1,0 +1,53 @@
+"""What a plan may take of a machine."""
+
+from dataclasses import replace
+
+import pytest
+
+from strata import OptionError
+from strata.worker.messages import Load
+from strata.worker.room import Ram, find_room, idle_limits
+from strata.ze.adapter import DeviceInfo
+
+MIB = 1 << 20
+CARD = DeviceInfo("card", "gpu", True, 0, 0, "", 16_000 * MIB, 4000 * MIB, (16,), 1024, 65_536, 32, True)
+CPU = replace(CARD, name="cpu", kind="cpu", discrete=False)
+
+
+def load(**limits):
+    return Load("", "", None, 64, None, None, 60.0, **limits)
+
+
+def room_mib(info, total=32_000, available=30_000, **limits):
+    room = find_room(info, load(**limits), Ram(total * MIB, available * MIB), own=1000 * MIB)
+    return room.free_bytes / MIB, room.host_bytes and room.host_bytes / MIB
+
+
+@pytest.mark.parametrize(
+    ("info", "settings", "expected"),
+    [
+        (CARD, {}, (16_000 - 1536, 30_000 - 4096)),
+        (CARD, {"total": 8000, "available": 7000}, (16_000 - 1536, 5000)),
+        (CARD, {"available": 3000, "vram_reserve_mib": 0}, (16_000, 1500)),
+        (CARD, {"vram_mib": 9000, "ram_mib": 8000}, (9000, 7000)),
+        (CARD, {"vram_mib": 99_000, "ram_mib": 99_000, "vram_reserve_mib": 1200}, (14_800, 30_000 - 4096)),
+        (CPU, {"vram_mib": 5}, (30_000 - 1024, None)),
+        (CPU, {"ram_mib": 8000}, (7000, None)),
+        (replace(CARD, discrete=False), {"ram_mib": 9000}, (6000, 2000)),
+    ],
+)
+def test_reserves_headroom_and_caps(info, settings, expected):
+    assert room_mib(info, **settings) == expected
+
+
+def test_limits_that_leave_nothing_are_refused():
+    with pytest.raises(OptionError, match=r"RAM cap of 900 MiB .* take 1,000 MiB; raise it"):
+        room_mib(CPU, ram_mib=900)
+    with pytest.raises(OptionError, match=r"reserve of 16,000 MiB leaves nothing of the 16,000 MiB of card"):
+        room_mib(CARD, vram_reserve_mib=16_000)
+
+
+def test_limits_on_vram_get_a_line_on_the_cpu_alone():
+    assert "VRAM cap and reserve" in idle_limits(CPU, load(vram_mib=1, vram_reserve_mib=0))
+    assert idle_limits(CPU, load(ram_mib=1)) is None
+    assert idle_limits(CARD, load(vram_mib=1)) is None
