@@ -47,10 +47,8 @@ def choose(file: ModelFile, load: Load, target: Target, room: Room) -> Candidate
         return search.best_at(load.max_context)
     *longer, shortest = _halvings(min(load.max_context, _WANTED_CONTEXT), LEAST_AUTO_CONTEXT)
     for context in longer:
-        if search.may_fit(context):
-            with contextlib.suppress(OptionError):
-                candidate = search.best_at(context)
-                return search.lengthened(candidate) if context == _WANTED_CONTEXT else candidate
+        if candidate := search.comfortable_at(context):
+            return search.lengthened(candidate) if context == _WANTED_CONTEXT else candidate
     return search.best_at(shortest)
 
 
@@ -86,17 +84,24 @@ class _Search:
     def best_at(self, context: int) -> Candidate:
         if self.load.kv != "auto":
             return self._try(context, self.load.kv)
-        if not self._int8_pays(context):
+        sizes = self._sizes(context, "fp16")
+        saved = sizes.kv - self._sizes(context, "int8").kv
+        if sizes.left >= 0 and not self._pays(saved, sizes.left, sizes):
             with contextlib.suppress(OptionError):
-                return self._try(context, "fp16")
+                exact = self._try(context, "fp16")
+                if not self._pays(saved, _held(exact.plan, sizes), sizes):
+                    return exact
         return self._try(context, "int8")
 
-    def may_fit(self, context: int) -> bool:
-        """And leave the experts enough. This takes no account of buffers."""
-        kv = "int8" if self.load.kv == "auto" else self.load.kv
-        sizes = self._sizes(context, kv)
+    def comfortable_at(self, context: int) -> Candidate | None:
+        """The best, if it fits without starving the expert slots."""
+        sizes = self._sizes(context, "int8" if self.load.kv == "auto" else self.load.kv)
         least = min(sizes.experts, sizes.kv // _KV_PER_SLOT_BYTE) if self.load.expert_cache is None else 0
-        return sizes.left >= least
+        if sizes.left >= least:
+            with contextlib.suppress(OptionError):
+                if _held((candidate := self.best_at(context)).plan, sizes) >= least:
+                    return candidate
+        return None
 
     def lengthened(self, base: Candidate) -> Candidate:
         """The longest context that costs nothing but memory that was spare."""
@@ -111,12 +116,9 @@ class _Search:
                         return longer
         return base
 
-    def _int8_pays(self, context: int) -> bool:
-        exact, small = self._sizes(context, "fp16"), self._sizes(context, "int8")
-        if exact.left < 0:
-            return True
-        gain = min(small.left, small.experts) - min(exact.left, exact.experts)
-        return self.load.expert_cache is None and gain > _WORTHWHILE * exact.left
+    def _pays(self, saved: int, held: int, sizes: _Sizes) -> bool:
+        """Whether `saved` more bytes are a worthwhile gain for slots that hold `held`."""
+        return self.load.expert_cache is None and held < sizes.experts and saved > _WORTHWHILE * held
 
     def _try(self, context: int, kv: str) -> Candidate:
         model = self._describe(context, kv)
@@ -133,6 +135,11 @@ class _Search:
     def _describe(self, context: int, kv: str) -> Architecture:
         load = self.load
         return describe(self.file, Settings(context, load.sequences, kv, load.rope_scaling, load.rope_scale))
+
+
+def _held(plan: Plan, sizes: _Sizes) -> int:
+    """About the bytes of the experts on the device, lent slots included."""
+    return sizes.experts * plan.slots // max(plan.experts, 1)
 
 
 def _speed(plan: Plan) -> tuple[int, ...]:

@@ -20,10 +20,10 @@ def workers(monkeypatch, tmp_path):
 
 @pytest.fixture(autouse=True)
 def sizes(hub, tiny_gguf, monkeypatch, caplog):
-    """Each size is the tiny model, in one file."""
+    """Each size is the tiny model, in one file, with an ending that keeps the hub from sharing them."""
     caplog.set_level(logging.INFO, "strata")
-    names = published.sizes_of("flash-next")
-    hub.repositories["some/model"] = {f"{size}.gguf": tiny_gguf.read_bytes() for size in names}
+    names, tiny = published.sizes_of("flash-next"), tiny_gguf.read_bytes()
+    hub.repositories["some/model"] = {f"{size}.gguf": tiny + size.encode() for size in names}
     hub_names = {size: f"hf:some/model:{size}.gguf" for size in names}
     monkeypatch.setitem(published._MODELS, "flash-next", hub_names)
 

@@ -33,7 +33,6 @@ def flash_next(folder, release, card_gib, ram_gb, context=262_144, **options):
     room = find_room(info, limits, ram, own_bytes(hollow_files.VOCABULARY, has_ngrams=True))
     first, _ = hollow_files.write(folder, hollow_files.RELEASES[release])
     plan = planned(first, room, context, **options)
-    print(plan)
     assert plan.dense_bytes + plan.kv_bytes + plan.scratch_bytes + plan.slot_bytes <= plan.device_free_bytes
     assert plan.mirror_bytes + plan.host_buffer_bytes <= plan.host_free_bytes <= ram.available - 4 * GIB
     return plan
