@@ -40,6 +40,15 @@ def show_log() -> None:
     logging.getLogger("strata").setLevel(logging.INFO)
 
 
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 @asynccontextmanager
 async def open_engine(
     model: str, options: dict[str, Any], on_progress: Callable[[strata.LoadProgress], None] | None = None

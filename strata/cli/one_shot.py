@@ -9,7 +9,7 @@ from typing import Any
 
 import strata
 from strata.cli.arguments import engine_options
-from strata.cli.console import open_engine, plan_engine, show_log, showing_progress
+from strata.cli.console import open_engine, plan_engine, show_log, showing_progress, without_warnings
 from strata.cli.signals import run_until_signal
 from strata.cli.tokens_file import TokensFile
 from strata.cli.traffic import traffic_lines, traffic_stats
@@ -74,7 +74,8 @@ async def fitting_arguments(args: argparse.Namespace, prompt: TokensFile) -> tup
     prompt.check_range(source.vocab_size)
     _check_fit(prompt, args.max_new, args.max_context or source.trained_context)
     if args.max_context is None and needed > LEAST_AUTO_CONTEXT:  # the worker might choose too little
-        options["max_context"] = max(needed, (await plan_engine(path, options)).max_context)
+        with without_warnings():  # the run itself will give them
+            options["max_context"] = max(needed, (await plan_engine(path, options)).max_context)
     return path, options
 
 

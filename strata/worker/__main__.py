@@ -75,6 +75,7 @@ async def _serve(channel: WorkerChannel) -> None:
 
 def _survey(load: Load) -> Surveyed:
     """By all of RAM rather than what is available now, so that a resumed download gets the same answer."""
+    logging.disable(logging.WARNING)  # the worker that loads the model will give them
     info = open_device(load.device, threads=load.threads).info
     room = find_room(info, load, Ram(memory_bytes(), memory_bytes()), own_bytes(0, has_ngrams=True))
     if room.host_bytes is None:
