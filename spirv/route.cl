@@ -13,8 +13,10 @@ INLINE uint count_above(ulong rank, local const ulong *ranks, uint count) {
 
 // Takes a row's `chosen` best experts, best first, and a softmax over them. Grid: (rows).
 // With `jobs`, each pair also becomes a job of its own, which saves grouping a lone row.
-TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, global const float *logits,
-                       global const uint *live, uint experts, uint chosen, uint stride) {
+// With `tallies`, each choice is counted.
+TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, global uint *tallies,
+                       global const float *logits, global const uint *live, uint experts, uint chosen,
+                       uint stride) {
     local ulong tops[LOTS], candidates[MAX_EXPERTS];
     local float values[MAX_EXPERTS];
     local uint count, best[MAX_EXPERTS];
@@ -59,6 +61,7 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
         ids[pair] = expert;
         shares[pair] = exp(values[expert] - highest) / total;
         if (jobs) jobs[pair] = (Job){expert, 1, {pair}};
+        if (tallies) atomic_add(tallies + expert, 1);
     }
 }
 

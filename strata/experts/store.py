@@ -1,82 +1,160 @@
-"""The experts' slots on the device, and the loading of them as the cache decides."""
+"""Has each window's experts where its kernels will look for them, and learns from what was chosen."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import NamedTuple
 
+import anyio
 import numpy as np
 import numpy.typing as npt
 
-from strata.experts.cache import ExpertCache, Shelf, Wave
-from strata.experts.upload import Piece, Uploader, pieces_of
-from strata.ops.weights import Experts
-from strata.ze.device import Device
-from strata.ze.memory import Buffer
+from strata._errors import DeviceError
+from strata._types import ExpertTraffic
+from strata.experts.meter import Meter
+from strata.experts.mover import Mover
+from strata.experts.placement import Numbers
+from strata.experts.staging import Stager
+from strata.experts.tiers import Tiers
+from strata.experts.upload import Uploader
+from strata.ops.fetch import IN_MIRROR
 
-Table = npt.NDArray[np.uint64]  # a slot's address, or 0, for each expert of a layer
+_PROMPT_STEPS = 64  # the decode steps that a chunk counts for at most, so that its answer can outweigh it
+
+_Addresses = npt.NDArray[np.uint64]
+_Tally = npt.NDArray[np.uint32]
 
 
-def shelves_of(layers: Iterable[Experts]) -> dict[int, Shelf]:
-    return {experts.layer: Shelf(experts.count, experts.slot_bytes) for experts in layers}
+class Visit(NamedTuple):
+    """What a window leaves to be learned from."""
+
+    prompt: bool
+    rows: int
+    tallies: _Tally | None  # each expert's uses, if the host did not see them at cuts
+    addresses: _Addresses  # that it ran with
 
 
 class ExpertStore:
+    """`places` and `tallies` are host memory, with an entry for each expert. Kernels read the first, and
+    it is written only while none runs. The second gets a copy of the device's counts, which wrap round.
+    """
+
     def __init__(
         self,
-        device: Device,
+        tiers: Tiers,
         uploader: Uploader,
-        layers: Iterable[Experts],
-        pools: Mapping[int, int],
-        arena_bytes: int,
+        mover: Mover,
+        stager: Stager | None,
+        meter: Meter,
+        places: _Addresses,
+        tallies: _Tally,
+        adapt_every: int,
     ) -> None:
-        self.loads = 0  # experts read for windows so far
+        self._tiers = tiers
+        self._placement = tiers.placement
         self._uploader = uploader
-        self._layers = {experts.layer: experts for experts in layers}
-        self._cache = ExpertCache(shelves_of(self._layers.values()), pools)
-        self._slots = {size: _allocate(device, size, count, arena_bytes) for size, count in pools.items()}
+        self._mover = mover
+        self._stager = stager
+        self._meter = meter
+        self._places = places
+        self._tallies = tallies
+        self._adapt_every = adapt_every
+        self._tallied = np.zeros_like(tallies)
+        self._steps = 0  # since the last round of moves
+        self._prompt, self._rows, self._cut = False, 1, False  # of the window that is running
+        self._publish()
 
-    def first_fill(self) -> list[tuple[Experts, list[Piece], Table]]:
-        """For each layer, what to upload at the start, and the table that then holds."""
-        return [
-            (self._layers[layer], self._pieces(layer, wave), self._table(layer, wave))
-            for layer, wave in self._cache.first_fill()
-        ]
+    @property
+    def uses(self) -> bytes:
+        return self._placement.uses.tobytes()
 
-    async def waves(
-        self, layer: int, chosen: npt.NDArray[np.int64], progress: Callable[[int], object]
-    ) -> AsyncIterator[Table]:
-        """Tables that between them name every chosen expert. Each step reuses slots, so the caller takes
-        it only after the fence of whatever used the table before.
+    @asynccontextmanager
+    async def window(
+        self, prompt: bool, rows: int, chosen: int, progress: Callable[[int], None]
+    ) -> AsyncIterator[None]:
+        """Around all of a window's lists. Each of its rows takes `chosen` experts of a layer."""
+        self._prompt, self._rows, self._cut = prompt, rows, False
+        if prompt and self._stager:
+            await self._mover.settle()
+            self._placement.vacate()
+            async with self._stager.chunk(rows * chosen, progress):
+                yield
+            self._publish()
+        else:
+            if self._mover.advance():
+                self._publish()
+            yield
+
+    async def bring(
+        self,
+        layer: int,
+        ids: npt.NDArray[np.uint32],
+        run: Callable[[], Awaitable[None]],
+        progress: Callable[[int], None],
+    ) -> None:
+        """At a cut after a router. `run` computes those of the layer's experts that have an address.
+
+        It is called for as many waves as it takes, but for the last, which is left to the caller.
         """
-        for wave in self._cache.waves(layer, chosen):
-            if pieces := self._pieces(layer, wave):
-                await self._uploader.upload(pieces, progress)
-                self.loads += int(wave.absent.sum())
-            yield self._table(layer, wave)
+        span, self._cut = self._tiers.span(layer), True
+        if ids.max() >= span.stop - span.start:
+            raise DeviceError(f"the router of layer {layer} chose an expert that does not exist")
+        counts = np.bincount(ids)
+        chosen = span.start + np.flatnonzero(counts)
+        self._placement.note(chosen, counts[counts > 0] * _weight(self._rows))
+        addresses = self._tiers.addresses(chosen)
+        self._meter.count(addresses)
+        if self._prompt and self._stager:
+            self._places[chosen] = await self._stager.addresses(layer, chosen)
+            return
+        present, absent = chosen[addresses != 0], chosen[addresses == 0]
+        self._tell(span, present)
+        while len(absent):
+            tier, slots = self._placement.admit(absent, keep=present)
+            loading, absent = absent[: len(slots)], absent[len(slots) :]
+            pieces = self._tiers.pieces(layer, loading, self._tiers.slots_of(tier)[slots])
+            with self._meter.stalling():
+                async with anyio.create_task_group() as tasks:
+                    if len(present):
+                        tasks.start_soon(run)
+                    await self._uploader.upload(pieces, lambda _: progress(layer))
+            nbytes = len(loading) * self._tiers.layers[layer].slot_bytes
+            self._meter.disk_bytes += nbytes
+            # It is packed on the device, so one for the mirror goes there and back.
+            self._meter.link_bytes += nbytes * (2 if tier is self._placement.mirror else 1)
+            self._tell(span, present := loading)
 
-    def age(self) -> None:
-        self._cache.age()
+    def leave(self) -> Visit:
+        """After a window's last fence. It is quick, since the device is idle."""
+        before, self._tallied = self._tallied, self._tallies.copy()
+        return Visit(self._prompt, self._rows, None if self._cut else self._tallied - before, self._published)
 
-    def _pieces(self, layer: int, wave: Wave) -> list[Piece]:
-        experts = self._layers[layer]
-        slots = self._slots[experts.slot_bytes]
-        absent = zip(wave.experts[wave.absent].tolist(), wave.slots[wave.absent].tolist(), strict=True)
-        return [
-            piece
-            for expert, slot in absent
-            for stack in (experts.gate_up, experts.down)
-            for piece in pieces_of(stack, slots[slot], expert)
-        ]
+    def learn(self, visit: Visit) -> ExpertTraffic:
+        """Before the next window's first cut, though that window may be running."""
+        if visit.tallies is not None:
+            chosen = np.flatnonzero(visit.tallies != 0)
+            self._placement.note(chosen, visit.tallies[chosen] * _weight(visit.rows))
+            self._meter.count(visit.addresses[chosen])
+            self._count_fetches(chosen, visit.addresses[chosen])
+        self._placement.age(min(visit.rows, _PROMPT_STEPS))
+        self._steps += 1
+        able = self._stager and not visit.prompt and not self._mover.busy
+        if able and (0 < self._adapt_every <= self._steps or self._placement.has_vacancy):
+            self._meter.link_bytes += self._mover.prepare()
+            self._steps = 0
+        return self._meter.take()
 
-    def _table(self, layer: int, wave: Wave) -> Table:
-        experts = self._layers[layer]
-        table = np.zeros(experts.count, np.uint64)
-        table[wave.experts] = [self._slots[experts.slot_bytes][slot].address for slot in wave.slots.tolist()]
-        return table
+    def _tell(self, span: slice, experts: Numbers) -> None:
+        """Gives these an address, and no others of the layer."""
+        self._places[span] = 0
+        self._places[experts] = addresses = self._tiers.addresses(experts)
+        self._count_fetches(experts, addresses)
+
+    def _count_fetches(self, experts: Numbers, addresses: _Addresses) -> None:
+        self._meter.link_bytes += int(self._placement.sizes[experts[addresses & IN_MIRROR != 0]].sum())
+
+    def _publish(self) -> None:
+        self._places[:] = self._published = self._tiers.addresses(slice(len(self._places)))
 
 
-def _allocate(device: Device, size: int, count: int, arena_bytes: int) -> list[Buffer]:
-    slots: list[Buffer] = []
-    while len(slots) < count:
-        here = min(count - len(slots), max(1, arena_bytes // size))
-        arena = device.alloc(here * size, "expert slots")
-        slots += [arena.slice(index * size, size) for index in range(here)]
-    return slots
+def _weight(rows: int) -> float:
+    return min(1.0, _PROMPT_STEPS / rows)

@@ -1,4 +1,7 @@
-"""The way onto the device: disk, mapped host memory, the copy queue, then the kernel that packs tiles."""
+"""The way onto the device: disk, mapped host memory, the copy queue, then the kernel that packs tiles.
+
+What is bound for the mirror is packed on the device too, and copied back.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,16 +11,16 @@ import anyio
 from strata.ops.binding import Recorder
 from strata.ops.kernels import Kernels
 from strata.ops.products import pack_kernel, pack_numbers
-from strata.ops.records import TILE
+from strata.ops.records import TILE, round_up
 from strata.ops.weights import Slab, Stack
 from strata.weights.direct import ALIGNMENT, DirectReader, span
 from strata.ze.device import Device
-from strata.ze.memory import Buffer
+from strata.ze.memory import Buffer, HostBuffer, map_pages
 
 _LANES = 4
 _LANE_BYTES = 8 << 20
 _PIECE_BYTES = _LANE_BYTES - 2 * ALIGNMENT  # a direct read is widened at both ends
-DEVICE_BYTES = _LANES * _LANE_BYTES
+DEVICE_BYTES = HOST_BYTES = 2 * _LANES * _LANE_BYTES  # at most
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Piece:
 
     @property
     def staged_bytes(self) -> int:
-        return span(0 if isinstance(self.source, bytes) else self.source.offset, self.nbytes)
+        """What it takes of a lane, read or packed."""
+        if isinstance(self.source, bytes):
+            return span(0, self.nbytes)
+        return max(span(self.source.offset, self.nbytes), round_up(self.source.packed_bytes, ALIGNMENT))
 
     def split(self) -> Iterator["Piece"]:
         """Parts that each fit in a lane."""
@@ -99,6 +105,9 @@ class _Lane:
         self._timeout = timeout
         self._staging = device.alloc_host(_LANE_BYTES, "staging")
         self._landing = device.alloc(_LANE_BYTES, "landing")
+        self._leaving = device.alloc(_LANE_BYTES, "leaving")
+        # O_DIRECT cannot pin a driver's own host memory, so without import a read goes by pages of ours.
+        self._detour = None if self._staging.direct_io else map_pages(_LANE_BYTES)[1]
         self._copying = device.copy.new_list("upload")
         self._packing = device.compute.new_list("pack")
 
@@ -108,32 +117,45 @@ class _Lane:
                 tasks.start_soon(self._stage, piece, offset)
 
         last, offset = batch[-1]
-        self._copying.reset()
-        self._copying.copy(self._landing, self._staging.slice(0, offset + last.staged_bytes))
-        self._copying.close()
-        await self._device.copy.submit([self._copying]).wait(self._timeout)
+        await self._copy([(self._landing, self._staging.slice(0, offset + last.staged_bytes))])
 
         self._packing.reset()
         recorder = Recorder(self._packing)
+        returning = []
         for piece, offset in batch:
-            self._pack(recorder, piece, offset)
+            target = piece.target
+            if isinstance(target, HostBuffer) and isinstance(piece.source, Slab):
+                target = self._leaving.slice(offset, piece.source.packed_bytes)
+                returning.append((piece.target, target))
+            self._pack(recorder, piece.source, offset, target)
         self._packing.close()
         await self._device.compute.submit([self._packing]).wait(self._timeout)
+        if returning:
+            await self._copy(returning)
+
+    async def _copy(self, copies: Iterable[tuple[Buffer, Buffer]]) -> None:
+        self._copying.reset()
+        for target, source in copies:
+            self._copying.copy(target, source)
+        self._copying.close()
+        await self._device.copy.submit([self._copying]).wait(self._timeout)
 
     async def _stage(self, piece: Piece, offset: int) -> None:
-        source, view = piece.source, self._staging.view[offset:]
+        source, place = piece.source, slice(offset, offset + piece.staged_bytes)
+        view = self._staging.view[place]
         if isinstance(source, bytes):
             view[: len(source)] = source
-        else:
+        elif self._detour is None:
             await self._reader.read(source.path, source.offset, source.nbytes, view)
+        else:
+            await self._reader.read(source.path, source.offset, source.nbytes, self._detour[place])
+            view[:] = self._detour[place]
 
-    def _pack(self, recorder: Recorder, piece: Piece, offset: int) -> None:
-        source, target = piece.source, self._kernels.target
+    def _pack(self, recorder: Recorder, source: Slab | bytes, offset: int, into: Buffer) -> None:
+        target = self._kernels.target
         if isinstance(source, bytes):
-            recorder.copy(piece.target, self._landing.slice(offset, len(source)))
+            recorder.copy(into, self._landing.slice(offset, len(source)))
             return
         rows = self._landing.slice(offset + source.offset % ALIGNMENT, source.nbytes)
         kernel, grid = self._kernels[pack_kernel(target)], (source.tiles, 1, 1)
-        recorder.launch(
-            kernel, grid, target.team("pack"), [piece.target], [rows], pack_numbers(target, source)
-        )
+        recorder.launch(kernel, grid, target.team("pack"), [into], [rows], pack_numbers(target, source))

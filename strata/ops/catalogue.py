@@ -26,6 +26,7 @@ _GPU_TEAMS = {
     "delta_fused": 256,
     "delta_tiled": 128,
     "embed": 64,
+    "fetch": 256,
     "indexer": 256,
     "logits": 64,
     "mixer_fused": 256,

@@ -10,6 +10,7 @@ from strata._errors import DeviceError, DeviceLostError
 from strata._paths import SPIRV_DIR
 from strata.ops.catalogue import Target, needs_large_registers
 from strata.ops.program import KernelId
+from strata.ze.adapter import DeviceInfo
 from strata.ze.device import Device
 from strata.ze.module import Kernel, Module
 
@@ -18,11 +19,14 @@ _MAX_BUILDERS = 8  # each takes a few hundred megabytes while it compiles
 _Variant = tuple[str, tuple[int, ...]]  # a module's name and its constants
 
 
+def target_of(info: DeviceInfo) -> Target:
+    xmx = (8 if 8 in info.sub_group_sizes else 16) if info.matrix_engines else 0
+    return Target(info.kind, info.compute_units, xmx)
+
+
 class Kernels:
     def __init__(self, device: Device) -> None:
-        info = device.info
-        xmx = (8 if 8 in info.sub_group_sizes else 16) if info.matrix_engines else 0
-        self.target = Target(info.kind, info.compute_units, xmx)
+        self.target = target_of(device.info)
         self._device = device
         self._modules: dict[_Variant, Module] = {}
 

@@ -22,13 +22,27 @@ class Layout:
     """
 
     def __init__(
-        self, programs: Iterable[Sequence[Command]], others: Iterable[Storage], arena_bytes: int
+        self,
+        programs: Iterable[Sequence[Command]],
+        others: Iterable[Storage],
+        arena_bytes: int,
+        apart: Iterable[Sequence[Command]] = (),
     ) -> None:
-        """`programs` run one at a time and so share their scratch. It packs best with the largest first."""
+        """`programs` run one at a time and so share their scratch. It packs best with the largest first.
+
+        The programs `apart` share theirs among themselves only, and `self.apart` names all of it.
+        """
         self.allocations: list[Allocation] = []
         self.places: dict[Storage, tuple[Allocation, int]] = {}  # with the offset
         self._arena: Allocation | None = None
         self._arena_bytes = arena_bytes
+        self._scratch: list[Allocation] = []
+        for program in apart:
+            self._place_program(program)
+        self.apart = [Storage("lent", allocation.nbytes, Kind.SCRATCH) for allocation in self._scratch]
+        for storage, allocation in zip(self.apart, self._scratch, strict=True):
+            self._put(storage, allocation, 0)
+        self._scratch = []
         for program in programs:
             self._place_program(program)
         for storage in others:
@@ -41,7 +55,7 @@ class Layout:
         # An expert pass may run several times, so it counts as one instant.
         instants = [storages([command]) for command in program]
         last_use = {storage: time for time, used in enumerate(instants) for storage in used}
-        free = [allocation for allocation in self.allocations if allocation.kind is Kind.SCRATCH]
+        free = list(self._scratch)
         # Launches with no dependency may overlap, so what one has finished with waits for the next that has.
         finished: list[Allocation] = []
         written: set[Storage] = set()
@@ -59,7 +73,8 @@ class Layout:
     def _take(self, free: list[Allocation], nbytes: int) -> Allocation:
         """The free allocation that has to grow least, and of those the smallest."""
         if not free:
-            return self._new("scratch", Kind.SCRATCH)
+            self._scratch.append(self._new("scratch", Kind.SCRATCH))
+            return self._scratch[-1]
         best = min(free, key=lambda allocation: (max(nbytes - allocation.nbytes, 0), allocation.nbytes))
         free.remove(best)
         return best

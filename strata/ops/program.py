@@ -132,7 +132,7 @@ class ExpertPass:
     ids: Region  # uint32 [rows][chosen]
     chosen: int
     slots: Region  # uint64 [experts]
-    launches: tuple[Launch, ...]
+    launches: tuple[Launch | Copy, ...]
 
 
 Command = Launch | Copy | Mark | Lookup | ExpertPass
@@ -160,7 +160,9 @@ def without_unread(commands: Sequence[Command]) -> list[Command]:
     """The same program, less its writes to optional storages that nothing reads."""
     read = {region.storage for part in transfers(commands) for region in part.reads if region}
 
-    def spare(launch: Launch) -> Launch:
+    def spare(launch: Launch | Copy) -> Launch | Copy:
+        if isinstance(launch, Copy):
+            return launch
         needed = (r if r and (r.storage in read or not r.storage.optional) else None for r in launch.writes)
         return replace(launch, writes=tuple(needed))
 

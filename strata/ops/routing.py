@@ -25,7 +25,7 @@ def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
     step.launch(
         step.target.kernel("route", "route"),
         [step.rows],
-        [ids, shares, jobs if rows == 1 else None],
+        [ids, shares, jobs if rows == 1 else None, step.tallies.get(experts.layer)],
         [logits.floats, step.live],
         *(experts.count, chosen, logits.stride),
     )

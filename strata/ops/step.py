@@ -56,6 +56,7 @@ class Step:
         self.live = live
         self.prompt = prompt
         self.commands: list[Command] = []
+        self.tallies: dict[int, Region] = {}  # uint32 [experts] by layer, where routers count choices
 
     def scratch(self, name: str, nbytes: int) -> Region:
         return Storage(name, nbytes, Kind.SCRATCH).at()

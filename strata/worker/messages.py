@@ -38,6 +38,7 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     rope_scale: float | None = None
     stream_experts: bool | None = None  # whether to keep a mirror in RAM. None: beside a card
     prefill_borrow: bool | None = None  # None: on a card whose expert cache is auto
+    mirror_bytes: int | None = None  # a cap on the mirror alone
     adapt_every: int = 4  # decode steps; 0 freezes the placement
     ranking: bytes = b""  # uint32, hottest first; experts are numbered through all routed layers
     auto_context: bool = False  # the worker chooses the context, up to max_context

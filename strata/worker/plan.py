@@ -1,24 +1,26 @@
-"""What goes where on a device, decided before anything is allocated. No I/O."""
+"""What goes where on a device and beside it, decided before anything is allocated. No I/O."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 
 from strata._errors import OptionError
 from strata.experts import upload
-from strata.experts.cache import size_pools
-from strata.experts.store import shelves_of
+from strata.experts.sizing import Pool, count_by_size, shelves_of, total_bytes
 from strata.models.architecture import Architecture
 from strata.ops.catalogue import Target
 from strata.ops.layout import Layout
-from strata.ops.program import Kind, Storage
-from strata.ops.records import MAX_EXPERTS
+from strata.ops.program import Kind, Region
 from strata.worker.messages import Load
-from strata.worker.programs import Programs
+from strata.worker.programs import Programs, Shape
+from strata.worker.streaming import Budget, Staging, device_bytes, share_experts
 
 # Kernels index a window's activations with 32 bits.
 MAX_PREFILL = 32_768
 _AUTO_PREFILL = {"cpu": 512, "gpu": 2048}
 _ROOMY_PREFILL = 4096  # on a card that holds every expert beside it
+# Each chunk sends all absent experts again, so long ones pay where their buffers hold experts meanwhile.
+_LENDING_PREFILLS = (8192, 4096)
 # Multiply-adds that a chunk may spend on the positions before it: seconds on two cores, or on a card.
 _CHUNK_WORK = {"cpu": 1 << 39, "gpu": 1 << 42}
 # An A770 reads wrong bytes from an allocation of 4 GiB or more.
@@ -28,77 +30,159 @@ _ARENA_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class Room:
-    """What a device offers."""
+    """What a plan may take."""
 
     name: str
     free_bytes: int
     max_alloc_bytes: int
+    host_bytes: int | None = None  # of RAM beside a card. Without it, there is no mirror
 
 
 @dataclass(frozen=True)
 class Plan:
     programs: Programs
     layout: Layout
-    pools: dict[int, int]  # expert slots of each size
-    experts: int
+    pools: dict[int, Pool]  # by the size of a slot
     kv_bytes: int
     arena_bytes: int
-    # Where a cut program leaves its chosen experts, and finds their slots.
-    chosen: Storage
-    table: Storage
+    staging: Staging | None = None  # if the device does not hold every expert
+    lent: dict[int, list[Region]] = field(default_factory=dict)
+
+    @property
+    def experts(self) -> int:
+        return sum(pool.experts for pool in self.pools.values())
 
     @property
     def slots(self) -> int:
-        return sum(self.pools.values())
+        return sum(pool.own + pool.lent for pool in self.pools.values())
+
+    @property
+    def lent_slots(self) -> int:
+        return sum(pool.lent for pool in self.pools.values())
+
+    @property
+    def mirror_slots(self) -> int:
+        return sum(pool.mirror for pool in self.pools.values())
+
+    @property
+    def on_disk(self) -> int:
+        return sum(pool.on_disk for pool in self.pools.values())
 
     @property
     def streams(self) -> bool:
-        return self.slots < self.experts
+        return self.staging is not None
+
+    @property
+    def dense_bytes(self) -> int:
+        return self.layout.nbytes(Kind.CONSTANT)
+
+    @property
+    def slot_bytes(self) -> int:
+        """The lent slots count as scratch."""
+        return sum(size * pool.own for size, pool in self.pools.items())
 
     @property
     def weight_bytes(self) -> int:
-        return self.layout.nbytes(Kind.CONSTANT) + sum(size * count for size, count in self.pools.items())
+        return self.dense_bytes + self.slot_bytes
 
     @property
     def scratch_bytes(self) -> int:
         return self.layout.nbytes(Kind.SCRATCH, Kind.STATE) - self.kv_bytes + upload.DEVICE_BYTES
 
+    @property
+    def mirror_bytes(self) -> int:
+        return sum(size * pool.mirror for size, pool in self.pools.items())
+
+    @property
+    def host_buffer_bytes(self) -> int:
+        return _host_bytes(self.layout)
+
+    def cuts(self, shape: Shape) -> bool:
+        """Whether the host has to step in after each router."""
+        return self.streams if shape.kind == "prompt" else self.on_disk > 0
+
 
 def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Plan:
     """Raises OptionError, with the numbers, if it cannot fit."""
-    usual = _AUTO_PREFILL[target.shape]
-    if load.prefill is None and not target.cpu and load.max_context > usual:
+
+    @cache
+    def plan(prefill: int) -> Plan:
+        return _Planner(model, load, target, room).plan(prefill)
+
+    usual = plan(min(load.prefill or _AUTO_PREFILL[target.shape], load.max_context))
+    if load.prefill or target.cpu or (usual.streams and not usual.lent_slots):
+        return usual
+    for prefill in _LENDING_PREFILLS if usual.streams else [_ROOMY_PREFILL]:
         with contextlib.suppress(OptionError):
-            if not (roomy := _plan(model, load, target, room, _ROOMY_PREFILL)).streams:
-                return roomy
-    return _plan(model, load, target, room, load.prefill or usual)
+            if _is_as_good(longer := plan(min(prefill, load.max_context)), usual):
+                return longer
+    return usual
 
 
-def _plan(model: Architecture, load: Load, target: Target, room: Room, prefill: int) -> Plan:
-    prefill = min(prefill, load.max_context)
-    if prefill > MAX_PREFILL:
-        raise OptionError(f"a prefill of {prefill} tokens is too long; use {MAX_PREFILL} at most")
-    programs = Programs(model, target, prefill)
-    chosen = Storage("chosen experts", max(programs.most_chosen_bytes(), 4), Kind.HOST)
-    table = Storage("expert table", 8 * MAX_EXPERTS, Kind.HOST)
-    arena_bytes = min(_ARENA_BYTES, room.max_alloc_bytes)
-    layout = Layout(programs.by_shape.values(), [chosen, table], arena_bytes)
+def _is_as_good(longer: Plan, usual: Plan) -> bool:
+    if not usual.streams:
+        return not longer.streams
+    return 2 * longer.lent_slots <= longer.slots and bool(longer.on_disk) == bool(usual.on_disk)
 
-    shelves = shelves_of(model.source.experts)
-    if load.expert_cache is None:
+
+class _Planner:
+    def __init__(self, model: Architecture, load: Load, target: Target, room: Room) -> None:
+        self._model = model
+        self._load = load
+        self._target = target
+        self._room = room
+        self._shelves = shelves_of(model.source.experts)
+        self._counts = count_by_size(self._shelves)
+        self._kv_bytes = sum(storage.nbytes for storage in model.source.kv)
+        self._arena_bytes = min(_ARENA_BYTES, room.max_alloc_bytes)
+
+    def plan(self, prefill: int) -> Plan:
+        if prefill > MAX_PREFILL:
+            raise OptionError(f"a prefill of {prefill} tokens is too long; use {MAX_PREFILL} at most")
+        programs = Programs(self._model, self._target, prefill)
+        layout = Layout(programs.by_shape.values(), programs.host_storages, self._arena_bytes)
+        if not self._counts or self._slot_budget(layout) >= total_bytes(self._counts):
+            pools = {size: Pool(count, count) for size, count in self._counts.items()}
+            plan = Plan(programs, layout, pools, self._kv_bytes, self._arena_bytes)
+        else:
+            wanted = not self._target.cpu if self._load.stream_experts is None else self._load.stream_experts
+            plan = self._streaming(programs, mirrored=wanted)
+            if wanted and not plan.mirror_slots:
+                plan = self._streaming(programs, mirrored=False)
+        _check(plan, self._load, self._room, self._target)
+        return plan
+
+    def _streaming(self, programs: Programs, mirrored: bool) -> Plan:
+        load, programs = self._load, programs.streaming(mirrored)
+        fixed = load.expert_cache is not None
+        borrow = not self._target.cpu and not fixed if load.prefill_borrow is None else load.prefill_borrow
+        staging = Staging(self._shelves, self._arena_bytes)
+        apart = [program for shape, program in programs.by_shape.items() if borrow and shape.kind == "prompt"]
+        rest = list(programs.by_shape.values())[len(apart) :]
+        layout = Layout(rest, [*programs.host_storages, *staging.storages], self._arena_bytes, apart)
+
         # Rounding a pool up to one slot must not overdraw.
-        spare = sum({shelf.slot_bytes for shelf in shelves.values()})
-        budget = (
-            room.free_bytes - layout.nbytes(Kind.CONSTANT, Kind.STATE, Kind.SCRATCH) - upload.DEVICE_BYTES
-        )
-        budget -= spare
-    else:
-        budget = load.expert_cache * max((shelf.slot_bytes for shelf in shelves.values()), default=0)
-    experts = sum(shelf.count for shelf in shelves.values())
-    kv_bytes = sum(storage.nbytes for storage in model.source.kv)
-    plan = Plan(programs, layout, size_pools(shelves, budget), experts, kv_bytes, arena_bytes, chosen, table)
-    _check(plan, load, room)
-    return plan
+        slots = self._slot_budget(layout) - (0 if fixed else sum(self._counts))
+        budget = Budget(slots, fixed, self._mirror_budget(layout, slots) if mirrored else 0)
+        lendable = [*staging.storages, *layout.apart] if borrow else []
+        pools, lent = share_experts(self._counts, budget, lendable)
+        return Plan(programs, layout, pools, self._kv_bytes, self._arena_bytes, staging, lent)
+
+    def _slot_budget(self, layout: Layout) -> int:
+        if self._load.expert_cache is not None:
+            return self._load.expert_cache * max(self._counts)
+        return self._left(layout)
+
+    def _left(self, layout: Layout) -> int:
+        taken = layout.nbytes(Kind.CONSTANT, Kind.STATE, Kind.SCRATCH) + upload.DEVICE_BYTES
+        return self._room.free_bytes - taken - (_host_bytes(layout) if self._target.cpu else 0)
+
+    def _mirror_budget(self, layout: Layout, slot_budget: int) -> int:
+        if self._target.cpu:
+            left = self._left(layout) - device_bytes(self._counts, slot_budget)
+        else:
+            left = (self._room.host_bytes or 0) - _host_bytes(layout)
+        return left if self._load.mirror_bytes is None else min(left, self._load.mirror_bytes)
 
 
 def chunk_pairs(model: Architecture, target: Target) -> int | None:
@@ -106,15 +190,25 @@ def chunk_pairs(model: Architecture, target: Target) -> int | None:
     return _CHUNK_WORK[target.shape] // model.source.pair_work if model.source.pair_work else None
 
 
-def _check(plan: Plan, load: Load, room: Room) -> None:
+def _host_bytes(layout: Layout) -> int:
+    return layout.nbytes(Kind.HOST) + upload.HOST_BYTES
+
+
+def _check(plan: Plan, load: Load, room: Room, target: Target) -> None:
     remedy = "lower the context" + (", the expert cache" if load.expert_cache else "") + " or the prefill"
-    needed = plan.weight_bytes + plan.kv_bytes + plan.scratch_bytes
+    buffers = plan.scratch_bytes + (plan.host_buffer_bytes if target.cpu else 0)
+    needed = plan.weight_bytes + plan.kv_bytes + buffers
     if needed > room.free_bytes:
         raise OptionError(
             f"{room.name} has {_mib(room.free_bytes)} free, and this needs {_mib(needed)}: "
             f"{_mib(plan.weight_bytes)} of weights, {_mib(plan.kv_bytes)} for {load.max_context} tokens of "
-            f"context and {_mib(plan.scratch_bytes)} for chunks of {plan.programs.prefill}; "
+            f"context and {_mib(buffers)} for chunks of {plan.programs.prefill}; "
             f"{remedy}, or use a smaller model"
+        )
+    if not target.cpu and room.host_bytes is not None and plan.host_buffer_bytes > room.host_bytes:
+        raise OptionError(
+            f"{_mib(room.host_bytes)} of RAM may be used beside {room.name}, and its buffers there need "
+            f"{_mib(plan.host_buffer_bytes)}; allow more RAM, or lower the context or the prefill"
         )
     largest = max(plan.layout.allocations, key=lambda allocation: allocation.nbytes)
     limit = min(room.max_alloc_bytes, _LARGEST_ALLOCATION)

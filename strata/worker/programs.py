@@ -1,11 +1,14 @@
 """The few shapes that every window is padded to, as programs. No I/O."""
 
+import copy
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import accumulate
+from typing import NamedTuple, Self
 
 from strata.models.architecture import Architecture
 from strata.ops.attention import Places
 from strata.ops.catalogue import Target
+from strata.ops.fetch import fetching, told
 from strata.ops.program import Command, Copy, ExpertPass, Kind, Lookup, Region, Storage, without_unread
 from strata.ops.records import CHOICE, JOB_ROWS, PICK, ROW, round_up
 from strata.ops.rowwise import gather
@@ -63,6 +66,14 @@ class Programs:
         self.masks = Storage("masks", JOB_ROWS * self.sampling.mask_bytes, Kind.HOST)
         self.choices = Storage("choices", JOB_ROWS * CHOICE.itemsize, Kind.HOST)
 
+        # An entry for each expert of each layer: its address, and how often it has been chosen.
+        self._experts = {experts.layer: experts for experts in model.source.experts}
+        *firsts, total = accumulate((experts.count for experts in self._experts.values()), initial=0)
+        self._firsts = dict(zip(self._experts, firsts, strict=True))
+        self.places = Storage("expert places", 8 * max(total, 1), Kind.HOST)
+        self.tallies = Storage("expert tallies on the host", 4 * max(total, 1), Kind.HOST)
+        self._tallies = Storage("expert tallies", 4 * total, Kind.STATE, bytes(4 * total))
+
         self._model = model
         self._target = target
         width = model.residual_width
@@ -78,24 +89,49 @@ class Programs:
             for command in program
             if isinstance(command, Lookup)
         }
+        passes = [c for program in self.by_shape.values() for c in program if isinstance(c, ExpertPass)]
+        self.most_chosen = max((needs.chosen for needs in passes), default=0)  # by a row, of a layer
+        # Where a cut program leaves its chosen experts.
+        self.chosen = Storage("chosen experts", max(4 * most * self.most_chosen, 4), Kind.HOST)
+        self.host_storages = [self.places, self.tallies, self.chosen]
 
     def shape_for(self, kind: str, rows: int) -> Shape:
         return next(shape for shape in self._smallest_first if shape.kind == kind and shape.rows >= rows)
 
-    def most_chosen_bytes(self) -> int:
-        """The size of the longest list of chosen experts."""
-        commands = (command for program in self.by_shape.values() for command in program)
-        return max((command.ids.nbytes for command in commands if isinstance(command, ExpertPass)), default=0)
+    def streaming(self, mirrored: bool) -> Self:
+        """The same programs for a device that finds its experts through `places`."""
+
+        def adapt(shape: Shape, needs: ExpertPass) -> ExpertPass:
+            places = self._entries(self.places, 8, needs.layer)
+            if shape.kind == "prompt" or not mirrored:
+                return told(needs, places)
+            live, size = self.window.device("live"), self._experts[needs.layer].slot_bytes
+            return fetching(self._target, needs, places, live, size)
+
+        other = copy.copy(self)
+        other.by_shape = {
+            shape: [
+                adapt(shape, command) if isinstance(command, ExpertPass) else command for command in program
+            ]
+            for shape, program in self.by_shape.items()
+        }
+        return other
+
+    def _entries(self, storage: Storage, nbytes: int, layer: int) -> Region:
+        return storage.at(nbytes * self._firsts[layer], nbytes * self._experts[layer].count)
 
     def _body(self, shape: Shape) -> list[Command]:
         window, model = self.window, self._model
         step = Step(self._target, shape.rows, window.device("live"), prompt=shape.kind == "prompt")
+        step.tallies = {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
         step.commands.append(window.copy(shape.rows * ROW.itemsize))
         places = Places(window.device("rows"), window.device("tables"))
         self.sampling.remember(step, places)
         residual = self._first_rows(shape.rows)
         model.embed(step, places, residual)
         model.run(step, places, residual, range(model.layer_count))
+        if self._experts:
+            step.commands.append(Copy(self.tallies.at(), self._tallies.at()))
         return without_unread(step.commands)
 
     def _first_rows(self, rows: int) -> Rows:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strata._errors import DeviceError
 from strata.experts.store import ExpertStore
 from strata.ops.binding import Binding, Timers
 from strata.ops.program import Command, Copy, ExpertPass, Launch, Lookup, Mark, transfers
@@ -40,8 +39,8 @@ class _Stretch:
 
 
 class Replayer:
-    """With every expert on the device, a window needs one wait. Otherwise each program is cut after
-    its routers, where the host reads the chosen experts and brings in those that are missing.
+    """A window needs one wait, unless the plan cuts its program after the routers. There the host reads
+    the chosen experts and brings in those that are missing.
     """
 
     def __init__(
@@ -62,8 +61,7 @@ class Replayer:
         self._timekeeper = timekeeper
         self._timeout = timeout
         self._events = device.new_events(layers)
-        self._chosen = np.frombuffer(binding.view(plan.chosen.at()), "<u4")
-        self._table = np.frombuffer(binding.view(plan.table.at()), "<u8")
+        self._chosen = np.frombuffer(binding.view(plan.programs.chosen.at()), "<u4")
         self._seconds: dict[tuple[int, ...], float] = {}  # what each flight last took, per row
         # Timed lists are recorded when first wanted, in two sets: one is read while the other runs.
         self._stretches: dict[tuple[Shape, Timing, bool], list[_Stretch]] = {
@@ -97,15 +95,12 @@ class Replayer:
 
     async def _run_waves(self, needs: ExpertPass, wave: _Stretch, rows: int, hooks: Hooks) -> None:
         """Leaves the last wave unsubmitted, for it to share a submission with what follows."""
-        chosen = self._chosen[: rows * needs.chosen].astype(np.int64)
-        if chosen.max() >= needs.slots.nbytes // 8:
-            raise DeviceError(f"the router of layer {needs.layer} chose an expert that does not exist")
-        left = len(np.unique(chosen))
-        async for table in self._store.waves(needs.layer, chosen, lambda _: hooks.progress(needs.layer)):
-            self._table[: len(table)] = table
-            if left := left - int(np.count_nonzero(table)):
-                await self._fly([wave], 0, rows, hooks)
-                self._timekeeper.collect()
+
+        async def run() -> None:
+            await self._fly([wave], 0, rows, hooks)
+            self._timekeeper.collect()
+
+        await self._store.bring(needs.layer, self._chosen[: rows * needs.chosen], run, hooks.progress)
 
     async def _fly(self, flight: list[_Stretch], sent: int, rows: int, hooks: Hooks) -> None:
         """Submits all but the first `sent` lists and waits. Each starts with a barrier, so all then end."""
@@ -146,13 +141,12 @@ class Replayer:
             if isinstance(command, Lookup):
                 stretches.append(self._stretch(f"{shape} up to its n-grams", program[start:end], timing))
                 stretches[-1].stop, start = command, end + 1
-            elif isinstance(command, ExpertPass) and self._plan.streams:
-                tell = Copy(self._plan.chosen.at(0, command.ids.nbytes), command.ids)
+            elif isinstance(command, ExpertPass) and self._plan.cuts(shape):
+                tell = Copy(self._plan.programs.chosen.at(0, command.ids.nbytes), command.ids)
                 name = f"{shape} up to layer {command.layer}"
                 stretches.append(self._stretch(name, [*program[start:end], tell], timing))
-                learn = Copy(command.slots, self._plan.table.at(0, command.slots.nbytes))
                 name = f"{shape}, experts of layer {command.layer}"
-                stretches[-1].stop = command, self._stretch(name, [learn, command], timing)
+                stretches[-1].stop = command, self._stretch(name, [command], timing)
                 start = end + 1
         return [*stretches, self._stretch(str(shape), program[start:], timing)]
 

@@ -1,13 +1,12 @@
 """A model on a device: loading it, and answering windows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, Self
 
 from strata._types import WindowTiming
-from strata.bridge.machine import available_bytes
-from strata.experts.store import ExpertStore
-from strata.experts.upload import Piece, Uploader, pieces_of
+from strata.experts.store import ExpertStore, Visit
+from strata.experts.upload import Uploader
 from strata.models.architecture import Architecture
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
@@ -16,21 +15,16 @@ from strata.ops.program import Launch, transfers
 from strata.ops.records import JOB_ROWS
 from strata.ops.stopwatch import copy_rate
 from strata.weights.direct import DirectReader
-from strata.weights.small import read_floats
 from strata.worker.exchange import Exchange
-from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Ready, Window
+from strata.worker.loading import load_weights
+from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Ready, Window, successor
 from strata.worker.ngrams import NgramFeed
 from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
 from strata.worker.replay import Hooks, Replayer
 from strata.worker.timing import Timekeeper
 from strata.worker.vetting import build_and_vet
-from strata.ze.adapter import DeviceInfo
 from strata.ze.device import Device
-
-# Left free. An overfull card slows tenfold or evicts into RAM, and its driver reports neither.
-_CARD_RESERVE = 1536 << 20
-_HOST_RESERVE = 1024 << 20
 
 
 class Outcome(NamedTuple):
@@ -39,7 +33,7 @@ class Outcome(NamedTuple):
     window: Window
     choices: list[Choice]
     shapes: set[Shape]
-    expert_loads: int
+    visit: Visit
 
 
 class Runner:
@@ -69,7 +63,6 @@ class Runner:
             chunk_pairs=chunk_pairs(model, kernels.target),
         )
         self._store = store
-        self._streams = plan.streams
         self._exchange = Exchange(plan.programs, binding.view)
         self._timekeeper = Timekeeper(device.clock)
         self._replayer = Replayer(
@@ -92,11 +85,12 @@ class Runner:
         device: Device,
         reader: DirectReader,
         report: Callable[[Loading], None],
+        room: Room,
     ) -> Self:
         kernels = Kernels(device)
         sound = False
         while not sound:  # each turn that fails has set a fast source aside
-            plan = make_plan(model, load, kernels.target, _room(device.info))
+            plan = make_plan(model, load, kernels.target, room)
             commands = (
                 command for program in plan.programs.by_shape.values() for command in transfers(program)
             )
@@ -111,9 +105,7 @@ class Runner:
 
         binding = Binding(device, kernels, plan.layout)
         uploader = Uploader(device, kernels, reader, load.window_timeout)
-        store = ExpertStore(device, uploader, model.source.experts, plan.pools, plan.arena_bytes)
-        await _upload(uploader, list(_first_pieces(model, binding, store)), report)
-
+        store = await load_weights(model, load, plan, device, binding, uploader, report)
         return cls(model, load, device, reader, kernels, plan, binding, store)
 
     async def run(
@@ -137,10 +129,15 @@ class Runner:
 
     def conclude(self, outcome: Outcome) -> Picked:
         """The chores of a window that the next one's start need not wait for."""
-        if self._streams:
-            self._store.age()
-        kernels = self._new_kernels(outcome.shapes)
-        return Picked(outcome.choices, outcome.expert_loads, kernels, self._timing(outcome.window))
+        traffic, last = self._store.learn(outcome.visit), not successor(outcome.window, outcome.choices)
+        return Picked(
+            outcome.choices,
+            traffic.disk,
+            self._new_kernels(outcome.shapes),
+            self._timing(outcome.window),
+            traffic if self.plan.experts else None,
+            self._store.uses if last and self.plan.experts else None,
+        )
 
     async def anticipate(self, outcome: Outcome) -> None:
         """A token just chosen is likely to come back, and its n-gram rows take as long as the engine."""
@@ -151,7 +148,14 @@ class Runner:
 
     async def _run(self, window: Window, body: Shape, hooks: Hooks) -> Outcome:
         rows = self._exchange.write_rows(window.spans)
-        shapes, ran, loads = [body], {body}, self._store.loads
+        async with self._store.window(window.prompt, rows, self.plan.programs.most_chosen, hooks.progress):
+            choices, ran = await self._replay(window, body, rows, hooks)
+        return Outcome(window, choices, ran, self._store.leave())
+
+    async def _replay(
+        self, window: Window, body: Shape, rows: int, hooks: Hooks
+    ) -> tuple[list[Choice], set[Shape]]:
+        shapes, ran = [body], {body}
         choices: list[Choice] = []
         for first in range(0, len(window.picks), JOB_ROWS):
             if first:
@@ -165,7 +169,7 @@ class Runner:
             shapes, rows = [], 1
         if shapes:
             await self._replayer.run(shapes, rows, window.timing, hooks)
-        return Outcome(window, choices, ran, self._store.loads - loads)
+        return choices, ran
 
     def _new_kernels(self, ran: set[Shape]) -> list[str]:
         if ran <= self._shapes_run:
@@ -181,32 +185,3 @@ class Runner:
         position = max(span.start + len(span.tokens) for span in window.spans)
         ceiling = self._copy_rate if window.timing == "kernels" else None
         return self._timekeeper.close_window(window.prompt, position, ceiling)
-
-
-def _room(info: DeviceInfo) -> Room:
-    free = available_bytes() - _HOST_RESERVE if info.kind == "cpu" else info.memory_bytes - _CARD_RESERVE
-    return Room(info.name, free, info.max_alloc_bytes)
-
-
-def _first_pieces(model: Architecture, binding: Binding, store: ExpertStore) -> Iterator[Piece]:
-    yield from (Piece(data, buffer) for data, buffer in binding.contents())
-    for vector in model.source.vectors:
-        values = read_floats(vector.tensor).reshape(-1, vector.taps).T
-        yield Piece(values.tobytes(), binding.buffer(vector.storage.at()))
-    for matrix in model.source.matrices:
-        yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
-    for experts, pieces, table in store.first_fill():
-        yield from pieces
-        yield Piece(table.tobytes(), binding.buffer(experts.slots.at()))
-
-
-async def _upload(uploader: Uploader, pieces: list[Piece], report: Callable[[Loading], None]) -> None:
-    done, total = 0, sum(piece.nbytes for piece in pieces)
-
-    def advance(nbytes: int) -> None:
-        nonlocal done
-        done += nbytes
-        report(Loading("weights", done, total))
-
-    advance(0)
-    await uploader.upload(pieces, advance)

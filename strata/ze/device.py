@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import mmap
+import os
 from collections.abc import Mapping, Sequence
 
 from strata._errors import DeviceError
@@ -40,6 +41,8 @@ class Device:
             api.zeDeviceGetCommandQueueGroupProperties, adapter.handle, ze.ze_command_queue_group_properties_t
         )
         compute, copy = _choose_engines(groups)
+        if os.environ.get("STRATA_COPY_ENGINE", "").startswith("0"):  # it has hung some A-series cards
+            copy = None
         self._context = api.create(api.zeContextCreate, api.driver, new(ze.ze_context_desc_t))
         self.compute = Queue(adapter, self._context, "compute", *compute)
         self.copy = Queue(adapter, self._context, "copy", *copy) if copy else self.compute

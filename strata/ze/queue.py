@@ -101,6 +101,10 @@ class Submission:
         self._lists = lists
         self._submitted = time.monotonic()
 
+    def done(self) -> bool:
+        """One look at the fence. The caller keeps the deadline."""
+        return self._queue._finished(self)
+
     async def wait(
         self,
         timeout: float,

@@ -67,6 +67,8 @@ async def test_gather(rig, rng, width):
 
 
 class _Experts:
+    layer = 0
+
     def __init__(self, count):
         self.count = count
         self.slots = Storage("slots", 8 * count, Kind.STATE)

@@ -1,0 +1,67 @@
+"""Experts in their slots: the placement, joined to memory and to the model's file."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import numpy.typing as npt
+
+from strata.experts.placement import NOWHERE, Numbers, Placement, Tier
+from strata.experts.sizing import Pool
+from strata.experts.slots import Slots, allocate
+from strata.experts.upload import Piece, pieces_of
+from strata.ops.fetch import IN_MIRROR
+from strata.ops.weights import Experts
+from strata.ze.device import Device
+from strata.ze.memory import Buffer
+
+
+class Tiers:
+    def __init__(
+        self,
+        device: Device,
+        layers: Iterable[Experts],
+        placement: Placement,
+        pools: Mapping[int, Pool],
+        lent: Mapping[int, Sequence[Buffer]],
+        arena_bytes: int,
+    ) -> None:
+        self.layers = {experts.layer: experts for experts in layers}
+        self.placement = placement
+        card: list[Buffer] = []
+        mirror: list[Buffer] = []
+        for size, pool in pools.items():
+            card += allocate(partial(device.alloc, name="expert slots"), size, pool.own, arena_bytes)
+            card += lent.get(size, ())
+            mirror += allocate(partial(device.alloc_host, name="mirror"), size, pool.mirror, arena_bytes)
+        self.card, self.mirror = Slots(card), Slots(mirror, IN_MIRROR)
+
+    def span(self, layer: int) -> slice:
+        """The numbers of a layer's experts."""
+        first = self.placement.firsts[layer]
+        return slice(first, first + self.layers[layer].count)
+
+    def numbers(self, layer: int) -> Numbers:
+        return self.placement.firsts[layer] + np.arange(self.layers[layer].count)
+
+    def slots_of(self, tier: Tier) -> Slots:
+        return self.card if tier is self.placement.card else self.mirror
+
+    def addresses(self, experts: Numbers | slice) -> npt.NDArray[np.uint64]:
+        """Of each expert's slot on the card, or else in the mirror, or else 0."""
+        card, mirror = self.placement.card.slots[experts], self.placement.mirror.slots[experts]
+        return np.where(card != NOWHERE, self.card.addresses[card], self.mirror.addresses[mirror])
+
+    def pieces(self, layer: int, experts: Numbers, targets: Sequence[Buffer]) -> Iterator[Piece]:
+        """What reads some of a layer's experts from the file."""
+        weights, first = self.layers[layer], self.placement.firsts[layer]
+        for expert, target in zip(experts.tolist(), targets, strict=True):
+            yield from pieces_of(weights.gate_up, target, expert - first)
+            yield from pieces_of(weights.down, target, expert - first)
+
+    def first_pieces(self) -> Iterator[Piece]:
+        for layer in self.layers:
+            experts = self.numbers(layer)
+            for tier in (self.placement.card, self.placement.mirror):
+                held = experts[tier.slots[experts] != NOWHERE]
+                yield from self.pieces(layer, held, self.slots_of(tier)[tier.slots[held]])

@@ -1,0 +1,176 @@
+"""Where experts lie, and when their copies end, must not change a bit of an answer."""
+
+import errno
+import os
+import random
+import time
+
+import pytest
+
+from strata import ModelError, WindowTimeoutError
+from strata.ze.device import Device
+from strata.ze.queue import Queue, Submission
+from tests.support import tiny_model
+from tests.support.devices import DEVICES
+from tests.support.local_runner import local_runner
+
+PROMPT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=75)
+EXPERTS = tiny_model.LAYERS * tiny_model.EXPERTS
+STEPS = 30
+SAMPLING = {"temperature": 1.0, "seed": 5}
+PREFILL = 35  # the last chunk is too short for its experts to be sent ahead
+WITH_COPY_QUEUES = [name for name in DEVICES if name != "cpu"]
+
+# Slots on the device and in the mirror, and other options.
+MIXES = [
+    (1, 0, {}),
+    (1, 1, {}),
+    (1, EXPERTS, {}),
+    (4, 0, {"prefill_borrow": True}),
+    (4, 5, {"adapt_every": 1}),
+    (6, 6, {"adapt_every": 1, "prefill_borrow": True}),
+    (4, EXPERTS - 4, {}),
+    (4, EXPERTS, {"adapt_every": 0}),
+    (8, EXPERTS, {"adapt_every": 1, "prefill_borrow": True}),
+    (EXPERTS - 1, EXPERTS, {"adapt_every": 1}),
+]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tiny_model.write(tmp_path_factory.mktemp("tiers") / "model.gguf", "granitemoe", quant="Q8_0")
+
+
+_expected = {}
+
+
+async def expected(path, device):
+    if device not in _expected:
+        async with local_runner(path, device, prefill=PREFILL) as local:
+            _expected[device] = await local.answer(PROMPT, STEPS, **SAMPLING)
+            assert local.total("vram") == (STEPS - 1) * tiny_model.LAYERS * tiny_model.CHOSEN
+        assert len({choice.token for choice in _expected[device]}) > 10
+    return _expected[device]
+
+
+def delay_copies(monkeypatch, delay):
+    """Holds back each submission to the copy queue until its fence is asked about, `delay()` seconds on."""
+    submit, finished, held = Queue.submit, Queue._finished, {}
+
+    def hold(queue, lists):
+        if queue.name != "copy":
+            return submit(queue, lists)
+        submission = Submission(queue, lists)
+        held[submission] = time.monotonic() + delay()
+        return submission
+
+    def release(queue, submission):
+        if submission not in held:
+            return finished(queue, submission)
+        if isinstance(held[submission], float) and time.monotonic() >= held[submission]:
+            held[submission] = submit(queue, submission._lists)
+        return isinstance(held[submission], Submission) and finished(queue, held[submission])
+
+    monkeypatch.setattr(Queue, "submit", hold)
+    monkeypatch.setattr(Queue, "_finished", release)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("slots", "mirror", "options"), MIXES)
+async def test_every_mix_gives_the_bits_of_a_full_cache(path, device, slots, mirror, options):
+    async with local_runner(
+        path, device, prefill=PREFILL, expert_cache=slots, mirror=mirror, **options
+    ) as local:
+        assert local.plan.slots == slots
+        assert bool(local.plan.lent_slots) == options.get("prefill_borrow", False)
+        for _ in range(2):
+            assert await local.answer(PROMPT, STEPS, **SAMPLING) == await expected(path, device)
+    vram, ram, disk = (local.total(tier) for tier in ("vram", "ram", "disk"))
+    assert vram + ram + disk == 2 * (STEPS - 1) * tiny_model.LAYERS * tiny_model.CHOSEN
+    assert bool(disk) == bool(local.plan.on_disk) == (slots + mirror < EXPERTS)
+    assert bool(ram) == (mirror > 1) or slots == EXPERTS - 1  # the next miss takes a lone slot
+    (size,) = local.plan.pools
+    assert local.total("disk_bytes") >= disk * size
+    assert local.total("link_bytes") >= (ram + disk) * size
+
+
+@pytest.mark.parametrize("device", WITH_COPY_QUEUES)
+@pytest.mark.parametrize("copies", ["on the compute queue", "delayed"])
+@pytest.mark.parametrize("mirror", [6, EXPERTS])
+async def test_copies_may_be_late_or_lack_a_queue(path, device, copies, mirror, monkeypatch):
+    wanted, rng = await expected(path, device), random.Random(1)
+    if copies == "delayed":
+        delay_copies(monkeypatch, lambda: rng.choice([0, 0, 0.003, 0.03]))
+    else:
+        monkeypatch.setenv("STRATA_COPY_ENGINE", "0")
+    options = {"expert_cache": 6, "mirror": mirror, "adapt_every": 1, "prefill_borrow": True}
+    async with local_runner(path, device, prefill=PREFILL, **options) as local:
+        assert (local.device.copy is local.device.compute) == (copies != "delayed")
+        for _ in range(2):
+            assert await local.answer(PROMPT, STEPS, **SAMPLING) == wanted
+
+
+@pytest.mark.parametrize("device", WITH_COPY_QUEUES)
+async def test_moves_never_hold_up_a_step_and_have_a_deadline(path, device, monkeypatch):
+    wanted = await expected(path, device)
+    options = {"expert_cache": 6, "mirror": EXPERTS, "prefill_borrow": True, "window_timeout": 2.0}
+    async with local_runner(path, device, prefill=PREFILL, **options) as local:
+        delay_copies(monkeypatch, lambda: 1e9 if local.traffic[False] else 0)
+        assert await local.answer(PROMPT, 4, **SAMPLING) == wanted[:4]
+        with pytest.raises(WindowTimeoutError, match="'expert moves' on the copy queue"):
+            await local.answer(PROMPT, 1)
+
+
+@pytest.mark.parametrize("mirror", [0, 5, EXPERTS])
+async def test_a_chunk_sends_each_absent_expert_once(path, mirror):
+    async with local_runner(path, DEVICES[0], prefill=PREFILL, expert_cache=4, mirror=mirror) as local:
+        await local.answer(PROMPT[:72], 1)
+    (size,) = local.plan.pools
+    *ahead, short = local.traffic[True]
+    assert [traffic.link_bytes for traffic in ahead] == [(EXPERTS - 4) * size] * 2
+    assert [traffic.disk_bytes for traffic in ahead] == [local.plan.on_disk * size] * 2
+    assert 0 < short.link_bytes == (short.ram + short.disk) * size <= 2 * 2 * tiny_model.CHOSEN * size
+
+
+async def test_memory_need_not_be_importable(path, monkeypatch):
+    wanted = await expected(path, DEVICES[0])
+    monkeypatch.setattr(Device, "_import_pages", lambda *_: None)
+    async with local_runner(path, DEVICES[0], prefill=PREFILL, expert_cache=4, mirror=5) as local:
+        assert await local.answer(PROMPT, STEPS, **SAMPLING) == wanted
+
+
+@pytest.mark.parametrize("mirror", [0, 5])
+async def test_short_reads_are_completed(path, mirror, monkeypatch):
+    wanted, preadv = await expected(path, DEVICES[0]), os.preadv
+    monkeypatch.setattr(os, "preadv", lambda file, views, offset: preadv(file, [views[0][:4096]], offset))
+    async with local_runner(path, DEVICES[0], prefill=PREFILL, expert_cache=2, mirror=mirror) as local:
+        assert await local.answer(PROMPT, STEPS, **SAMPLING) == wanted
+
+
+def leaves(error):
+    if not isinstance(error, ExceptionGroup):
+        return [error]
+    return [leaf for inner in error.exceptions for leaf in leaves(inner)]
+
+
+@pytest.mark.parametrize("phase", ["prompt", "decode"])
+@pytest.mark.parametrize(("fault", "words"), [("EIO", "Input/output error"), ("cut", "download it again")])
+async def test_a_failed_read_ends_the_window_with_no_token(path, tmp_path, phase, fault, words, monkeypatch):
+    copy, preadv = tmp_path / "model.gguf", os.preadv
+    copy.write_bytes(path.read_bytes())
+    async with local_runner(copy, DEVICES[0], prefill=PREFILL, expert_cache=1, mirror=1) as local:
+
+        def read(*arguments):
+            if phase == "prompt" or len(local.traffic[False]) >= 3:
+                if fault == "EIO":
+                    raise OSError(errno.EIO, os.strerror(errno.EIO))
+                os.truncate(copy, 8192)
+            return preadv(*arguments)
+
+        monkeypatch.setattr(os, "preadv", read)
+        with pytest.raises(ExceptionGroup) as caught:
+            await local.answer(PROMPT, STEPS, **SAMPLING)
+    assert all(isinstance(error, ModelError) and words in str(error) for error in leaves(caught.value))
+    assert [len(local.traffic[prompt]) for prompt in (True, False)] == (
+        [0, 0] if phase == "prompt" else [3, 3]
+    )

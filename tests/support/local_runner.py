@@ -1,0 +1,53 @@
+"""A runner in the test's own process, where its queues and its reads can be disturbed."""
+
+from contextlib import asynccontextmanager
+
+import msgspec
+
+from strata.bridge.select import open_device
+from strata.engine.scheduler import Job, Scheduler
+from strata.models.registry import describe
+from strata.models.settings import Settings
+from strata.weights.direct import DirectReader
+from strata.weights.model_file import open_model
+from strata.worker.messages import Load, Sampler
+from strata.worker.plan import Room
+from strata.worker.runner import Runner
+
+CONTEXT = 512
+
+
+class Local:
+    def __init__(self, runner, device):
+        self.runner, self.device, self.plan = runner, device, runner.plan
+        self.traffic = {True: [], False: []}  # of prompt chunks, and of decode steps
+
+    async def answer(self, prompt, count, **sampling):
+        """The choices, with the five likeliest tokens of each."""
+        scheduler = Scheduler(prefill=self.runner.ready.prefill, pages=self.runner.ready.pages)
+        scheduler.submit(Job(prompt=prompt, max_tokens=count, sampler=Sampler(top_logprobs=5, **sampling)))
+        choices = []
+        while window := scheduler.plan():
+            picked = self.runner.conclude(await self.runner.run(window, lambda _: None))
+            self.traffic[window.prompt].append(picked.traffic)
+            choices += scheduler.record(window, picked.choices).generated
+        return choices
+
+    def total(self, field, prompt=False):
+        return sum(getattr(traffic, field) for traffic in self.traffic[prompt])
+
+
+@asynccontextmanager
+async def local_runner(path, device_name, *, mirror=0, **fields):
+    """`mirror` counts slots of the largest size."""
+    model = describe(open_model(path), Settings(CONTEXT))
+    largest = max(experts.slot_bytes for experts in model.source.experts)
+    load = Load(str(path), device_name, None, CONTEXT, None, None, 60.0)
+    load = msgspec.structs.replace(load, stream_experts=mirror > 0, mirror_bytes=mirror * largest, **fields)
+    device = open_device(device_name)
+    room = Room(device.info.name, 8 << 30, device.info.max_alloc_bytes, 8 << 30)
+    try:
+        with DirectReader() as reader:
+            yield Local(await Runner.load(model, load, device, reader, lambda _: None, room), device)
+    finally:
+        device.close()
