@@ -1,6 +1,6 @@
 """Replays what `record_routing` wrote as decode steps, through Strata's placement and its rivals.
 
-    python -m tools.compare_policies ROUTING.npz [--text tune]
+    python -m tools.compare_policies ROUTING.npz [--text tune] [--chosen N]
 
 Prose, code and chat follow one another without a reset, and every policy starts from the same profile.
 """
@@ -31,9 +31,10 @@ class Outcome(NamedTuple):
 
 
 class Recording:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, chosen: int | None = None) -> None:
         with np.load(path) as file:
             self._arrays = dict(file)
+        self._chosen = chosen
         self.layers: int = self._arrays["profile/prose/0"].shape[1]
         self.per_layer = int(self._arrays["experts"])
         self.experts = self.layers * self.per_layer
@@ -43,7 +44,8 @@ class Recording:
     def routing(self, text: str, distance: int = 0) -> Numbers:
         """The choices, or their prediction from `distance` layers before, numbered through all layers."""
         choices = np.concatenate([self._arrays[f"{text}/{kind}/{distance}"] for kind in _KINDS])
-        return np.add(choices, self.per_layer * np.arange(distance, self.layers)[:, None], dtype=np.int64)
+        firsts = self.per_layer * np.arange(distance, self.layers)
+        return np.add(choices[..., : self._chosen], firsts[:, None], dtype=np.int64)
 
     def by_kind(self, text: str, hits: Hits) -> list[Hits]:
         return np.split(hits, np.cumsum([len(self._arrays[f"{text}/{kind}/0"]) for kind in _KINDS[:-1]]))
@@ -139,8 +141,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("routing", type=Path)
     parser.add_argument("--text", choices=("report", "tune"), default="report")
+    parser.add_argument("--chosen", type=int, help="keep a router's best N, as a sparser model would")
     arguments = parser.parse_args()
-    recording, text = Recording(arguments.routing), arguments.text
+    recording, text = Recording(arguments.routing, arguments.chosen), arguments.text
     routing = recording.routing(text)
     results = {share: _outcomes(recording, routing, int(share * recording.experts)) for share in _SHARES}
     hits = {share: outcomes["Strata, mirror"].hits for share, outcomes in results.items()}
