@@ -91,6 +91,7 @@ class Done:
     expert_loads: int  # experts read from disk
     traffic: ExpertTraffic = ExpertTraffic()  # of the whole request
     decode_traffic: ExpertTraffic = ExpertTraffic()  # the part of it that came after the prompt
+    kv_fetches: int = 0  # with `kv_resident`, the blocks of the KV cache that decode fetched from RAM
 
 
 Event = Started | PromptToken | Token | Done
@@ -137,6 +138,7 @@ class MemoryPlan:
     device: str  # its name, for people
     max_context: int
     kv: str  # the KV cache's type
+    kv_resident: int | None = None  # its positions on the device, if the whole of it is in the host buffers
     prefill: int  # tokens in a prompt chunk
     # On the device:
     dense_bytes: int  # all weights but the experts
@@ -164,19 +166,20 @@ class MemoryPlan:
             return row(label, nbytes, f"of {free / 2**20:,.0f} MiB free")
 
         lent = f", {self.lent_slots:,} of them in the buffers" if self.lent_slots else ""
+        held = f"{self.kv_resident:,} of " if self.kv_resident else ""
         on_device = self.dense_bytes + self.kv_bytes + self.scratch_bytes + self.slot_bytes
         in_ram = self.mirror_bytes + self.host_buffer_bytes
         lines = [
             f"memory plan for {self.device}",
             row("dense weights", self.dense_bytes),
-            row("KV cache", self.kv_bytes, f"{self.max_context:,} tokens, {self.kv}"),
+            row("KV cache", self.kv_bytes, f"{held}{self.max_context:,} tokens, {self.kv}"),
             row("buffers", self.scratch_bytes, f"prompt chunks of {self.prefill:,} tokens"),
             row("expert slots", self.slot_bytes, f"{self.expert_slots:,} of {self.experts:,} experts{lent}"),
         ]
         if self.host_free_bytes is not None:
             lines.append(total("VRAM in all", on_device, self.device_free_bytes))
         lines.append(row("mirror", self.mirror_bytes, f"{self.mirror_slots:,} experts"))
-        lines.append(row("host buffers", self.host_buffer_bytes))
+        lines.append(row("host buffers", self.host_buffer_bytes, "with the whole KV cache" if held else ""))
         if self.host_free_bytes is None:
             lines.append(total("RAM in all", on_device + in_ram, self.device_free_bytes))
         else:

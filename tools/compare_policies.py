@@ -45,7 +45,7 @@ class Recording:
         """The choices, or their prediction from `distance` layers before, numbered through all layers."""
         choices = np.concatenate([self._arrays[f"{text}/{kind}/{distance}"] for kind in _KINDS])
         firsts = self.per_layer * np.arange(distance, self.layers)
-        return np.add(choices[..., : self._chosen], firsts[:, None], dtype=np.int64)
+        return np.asarray(choices[..., : self._chosen] + firsts[:, None], np.int64)
 
     def by_kind(self, text: str, hits: Hits) -> list[Hits]:
         return np.split(hits, np.cumsum([len(self._arrays[f"{text}/{kind}/0"]) for kind in _KINDS[:-1]]))

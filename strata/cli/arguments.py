@@ -17,6 +17,7 @@ _ENGINE_OPTIONS = (
     "threads",
     "max_context",
     "kv",
+    "kv_resident",
     "rope_scaling",
     "rope_scale",
     "prefill",
@@ -132,6 +133,12 @@ def _add_engine_flags(parser: _Parser, default_context: str) -> None:
     add("--max-context", type=_integer(1), metavar="N", help=f"in tokens (default: {default_context})")
     kv_types = ["auto", "fp16", "int8", "q4_0", "q4", "k8v4"]
     add("--kv", choices=kv_types, help="the KV cache's type (default: auto, which is fp16 or int8)")
+    add(
+        "--kv-resident",
+        type=_integer(0),
+        metavar="N",
+        help="keep a sparse layer's KV cache in RAM, and N positions of it on the card (default: 0, all)",
+    )
     add("--rope-scaling", choices=["none", "linear", "yarn"], help="stretch positions (default: the model's)")
     add("--rope-scale", type=_factor, metavar="F", help="by this factor (default: the model's)")
     add("--prefill", type=_count_or_auto, metavar="N|auto", help="tokens per prompt chunk (default: auto)")

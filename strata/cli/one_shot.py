@@ -117,6 +117,7 @@ def _stats(info: strata.ModelInfo, done: strata.Done, load_seconds: float) -> di
         "expert_slots": info.expert_slots,
         "expert_loads": done.expert_loads,
         **traffic_stats([done.traffic], done.prompt_seconds + done.decode_seconds),
+        "kv_fetches": done.kv_fetches,
         "kernels": list(info.kernels),
     }
 
@@ -131,4 +132,6 @@ def _for_people(stats: dict[str, Any]) -> str:
     lines.append(
         "experts : {expert_slots} slots for {experts}, {expert_loads} read from disk".format(**stats)
     )
+    if stats["kv_fetches"]:
+        lines.append(f"kv      : {stats['kv_fetches']} blocks fetched from RAM")
     return "\n".join(lines + traffic_lines(stats))

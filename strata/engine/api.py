@@ -58,6 +58,7 @@ class Engine:
         threads: int | None = None,
         max_context: int | None = None,
         kv: Literal["auto", "fp16", "int8", "q4_0", "q4", "k8v4"] = "auto",
+        kv_resident: int = 0,
         rope_scaling: Literal["none", "linear", "yarn"] | None = None,
         rope_scale: float | None = None,
         prefill: int | Literal["auto"] = "auto",

@@ -88,6 +88,7 @@ def _load(given: Mapping[str, Any]) -> Load:
         max_context=context or 0,
         auto_context=context is None,
         kv=_check.choice("kv", "q4_0" if isinstance(kv, str) and kv == "q4" else kv, ("auto", *KV_TYPES)),
+        kv_resident=_check.integer("kv_resident", given["kv_resident"], 0, _MAX_COUNT) or None,
         rope_scaling=scaling,
         rope_scale=scale,
         prefill=_count_or_auto(given, "prefill"),

@@ -35,7 +35,7 @@ class Reply:
         self._scored = 0
         self._prompt_seconds = 0.0
         self._decode_seconds = 0.0
-        self._expert_loads = 0
+        self._expert_loads = self._kv_fetches = 0
         self._prompt_traffic = self._decode_traffic = ExpertTraffic()
 
     async def read(self) -> PromptToken | Token | Done:
@@ -50,6 +50,7 @@ class Reply:
     def advance(self, step: Step, seconds: float, picked: Picked) -> bool:
         """Add the events of a step, and say whether they were the last."""
         self._expert_loads += picked.expert_loads
+        self._kv_fetches += picked.kv_fetches
         if picked.timing:
             self.timings.append(picked.timing)
         if step.prompt:
@@ -83,6 +84,7 @@ class Reply:
                 expert_loads=self._expert_loads,
                 traffic=_plus(self._prompt_traffic, self._decode_traffic),
                 decode_traffic=self._decode_traffic,
+                kv_fetches=self._kv_fetches,
             )
         )
         return True

@@ -8,7 +8,7 @@ Experts are numbered through all layers, and a tier's slots through all pools.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -109,7 +109,7 @@ class Placement:
     def has_vacancy(self) -> bool:
         return bool((self.card.owners == NOWHERE).any())
 
-    def note(self, experts: Numbers, uses: npt.ArrayLike) -> None:
+    def note(self, experts: Numbers, uses: float | npt.NDArray[np.floating[Any]]) -> None:
         self._uses[experts] += uses
 
     def age(self, steps: float) -> None:

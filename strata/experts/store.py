@@ -1,6 +1,6 @@
 """Has each window's experts where its kernels will look for them, and learns from what was chosen."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -88,7 +88,7 @@ class ExpertStore:
         self,
         layer: int,
         ids: npt.NDArray[np.uint32],
-        run: Callable[[], Awaitable[None]],
+        run: Callable[[], Coroutine[None, None, None]],
         progress: Callable[[int], None],
     ) -> None:
         """At a cut after a router. `run` computes those of the layer's experts that have an address.

@@ -50,7 +50,8 @@ class Tiers:
     def addresses(self, experts: Numbers | slice) -> npt.NDArray[np.uint64]:
         """Of each expert's slot on the card, or else in the mirror, or else 0."""
         card, mirror = self.placement.card.slots[experts], self.placement.mirror.slots[experts]
-        return np.where(card != NOWHERE, self.card.addresses[card], self.mirror.addresses[mirror])
+        addresses: npt.NDArray[np.uint64] = self.card.addresses[card]
+        return np.where(card != NOWHERE, addresses, self.mirror.addresses[mirror])
 
     def pieces(self, layer: int, experts: Numbers, targets: Sequence[Buffer]) -> Iterator[Piece]:
         """What reads some of a layer's experts from the file."""

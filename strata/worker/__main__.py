@@ -49,6 +49,8 @@ async def _serve(channel: WorkerChannel) -> None:
         return
     file = open_model(load.path, load.ple_path)
     outline = describe(file, Settings(rope_scaling=load.rope_scaling, rope_scale=load.rope_scale))
+    if load.kv_resident and not outline.source.sparse:
+        _log.warning("this model has no sparse attention, so all of its KV cache stays resident")
     device = open_device(load.device, threads=load.threads)
     if complaint := idle_limits(device.info, load):
         _log.warning("%s", complaint)

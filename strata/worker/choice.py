@@ -57,6 +57,7 @@ def memory_plan(plan: Plan, load: Load, room: Room) -> MemoryPlan:
         device=room.name,
         max_context=load.max_context,
         kv=load.kv,
+        kv_resident=plan.kv_resident,
         prefill=plan.programs.prefill,
         dense_bytes=plan.dense_bytes,
         kv_bytes=plan.kv_bytes,
@@ -134,7 +135,8 @@ class _Search:
 
     def _describe(self, context: int, kv: str) -> Architecture:
         load = self.load
-        return describe(self.file, Settings(context, load.sequences, kv, load.rope_scaling, load.rope_scale))
+        settings = Settings(context, load.sequences, kv, load.rope_scaling, load.rope_scale, load.kv_resident)
+        return describe(self.file, settings)
 
 
 def _held(plan: Plan, sizes: _Sizes) -> int:

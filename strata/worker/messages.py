@@ -36,6 +36,7 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     kv: str = "fp16"  # or "auto", until the worker has chosen
     rope_scaling: str | None = None  # None: the file's, as for the scale
     rope_scale: float | None = None
+    kv_resident: int | None = None  # positions of a sparse layer that stay on the device. None: all
     stream_experts: bool | None = None  # whether to keep a mirror in RAM. None: beside a card
     prefill_borrow: bool | None = None  # None: on a card whose expert cache is auto
     mirror_bytes: int | None = None  # a cap on the mirror alone
@@ -154,6 +155,7 @@ class Picked(msgspec.Struct, tag=True, frozen=True):
     timing: WindowTiming | None = None
     traffic: ExpertTraffic | None = None  # of this window, if the model has experts
     uses: bytes | None = None  # float32, each expert's recent use; with a window that has no successor
+    kv_fetches: int = 0  # blocks of the KV cache that the device fetched from the host
 
 
 class Failed(msgspec.Struct, tag=True, frozen=True):

@@ -49,6 +49,11 @@ class Plan:
     lent: dict[int, list[Region]] = field(default_factory=dict)
 
     @property
+    def kv_resident(self) -> int | None:
+        source = self.programs.model.source
+        return source.settings.kv_limit if source.sparse else None
+
+    @property
     def experts(self) -> int:
         return sum(pool.experts for pool in self.pools.values())
 

@@ -74,7 +74,7 @@ class Programs:
         self.tallies = Storage("expert tallies on the host", 4 * max(total, 1), Kind.HOST)
         self._tallies = Storage("expert tallies", 4 * total, Kind.STATE, bytes(4 * total))
 
-        self._model = model
+        self.model = model
         self._target = target
         width = model.residual_width
         self._residual = Rows(Storage("residual", 4 * most * width, Kind.STATE).at(), width, width)
@@ -121,7 +121,7 @@ class Programs:
         return storage.at(nbytes * self._firsts[layer], nbytes * self._experts[layer].count)
 
     def _body(self, shape: Shape) -> list[Command]:
-        window, model = self.window, self._model
+        window, model = self.window, self.model
         step = Step(self._target, shape.rows, window.device("live"), prompt=shape.kind == "prompt")
         step.tallies = {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
         step.commands.append(window.copy(shape.rows * ROW.itemsize))
@@ -141,7 +141,7 @@ class Programs:
     def _head(self, rows: int) -> list[Command]:
         step = Step(self._target, rows, self.picks.device("live"))
         step.commands.append(self.picks.copy(rows * PICK.itemsize))
-        logits = self._model.logits(step, gather(step, self._residual, self.picks.device("rows")))
+        logits = self.model.logits(step, gather(step, self._residual, self.picks.device("rows")))
         picks = Picks(self.picks.device("records"), self.masks.at(), self.choices.at())
-        self.sampling.choose(step, logits, self._model.logit_gain, picks, self.window.device("tables"))
+        self.sampling.choose(step, logits, self.model.logit_gain, picks, self.window.device("tables"))
         return without_unread(step.commands)

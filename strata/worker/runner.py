@@ -13,6 +13,7 @@ from strata.ops.kernels import Kernels
 from strata.ops.products import pack_kernel
 from strata.ops.program import Launch, transfers
 from strata.ops.records import JOB_ROWS
+from strata.ops.residency import FetchTally
 from strata.ops.stopwatch import copy_rate
 from strata.weights.direct import DirectReader
 from strata.worker.exchange import Exchange
@@ -34,6 +35,7 @@ class Outcome(NamedTuple):
     choices: list[Choice]
     shapes: set[Shape]
     visit: Visit
+    kv_fetches: int
 
 
 class Runner:
@@ -64,6 +66,7 @@ class Runner:
         )
         self._store = store
         self._exchange = Exchange(plan.programs, binding.view)
+        self._kv_fetches = FetchTally(model.source.kv_fetches, binding.view)
         self._timekeeper = Timekeeper(device.clock)
         self._replayer = Replayer(
             device, binding, plan, store, self._timekeeper, model.layer_count, load.window_timeout
@@ -137,6 +140,7 @@ class Runner:
             self._timing(outcome.window),
             traffic if self.plan.experts else None,
             self._store.uses if last and self.plan.experts else None,
+            outcome.kv_fetches,
         )
 
     async def anticipate(self, outcome: Outcome) -> None:
@@ -150,7 +154,7 @@ class Runner:
         rows = self._exchange.write_rows(window.spans)
         async with self._store.window(window.prompt, rows, self.plan.programs.most_chosen, hooks.progress):
             choices, ran = await self._replay(window, body, rows, hooks)
-        return Outcome(window, choices, ran, self._store.leave())
+        return Outcome(window, choices, ran, self._store.leave(), self._kv_fetches.take())
 
     async def _replay(
         self, window: Window, body: Shape, rows: int, hooks: Hooks

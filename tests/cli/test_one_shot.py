@@ -35,11 +35,11 @@ def test_it_needs_no_tokenizer(call, workers, tmp_path, tokens):
 
 def test_engine_flags_reach_the_worker(call, workers, tiny_gguf, tokens):
     flags = "--device cpu --threads 3 --max-context 19 --prefill 8 --expert-cache 5 --window-timeout 77.5"
-    flags += " --kv q4 --rope-scaling yarn --rope-scale 2.5"
+    flags += " --kv q4 --kv-resident 300 --rope-scaling yarn --rope-scale 2.5"
     flags += " --vram-mib 900 --ram-mib 800 --vram-reserve-mib 0 --adapt-every 0"
     flags += " --stream-experts --no-stream-experts --no-prefill-borrow --prefill-borrow"
     assert call(serve_main, tiny_gguf, "--tokens-file", tokens, *flags.split())[0] == 0
-    long_context = {"kv": "q4_0", "rope_scaling": "yarn", "rope_scale": 2.5}
+    long_context = {"kv": "q4_0", "kv_resident": 300, "rope_scaling": "yarn", "rope_scale": 2.5}
     memory = {"vram_mib": 900, "ram_mib": 800, "vram_reserve_mib": 0, "adapt_every": 0}
     memory |= {"stream_experts": False, "prefill_borrow": True}
     assert workers.loads() == [Load(str(tiny_gguf), "cpu", 3, 19, 8, 5, 77.5, **long_context, **memory)]

@@ -22,7 +22,8 @@ from strata.weights.types import BY_NAME
 from strata.worker.messages import Load
 from strata.worker.plan import Room, chunk_pairs, make_plan
 from tests.support import tiny_model
-from tests.support.answers import prompt_logprobs
+from tests.support.answers import answer, prompt_logprobs
+from tests.support.devices import slow_on_sims
 from tools import flash_next
 
 LONGEST = 524_288
@@ -156,6 +157,28 @@ async def test_the_options_do_what_the_files_keys_do(tmp_path, tiny_gguf):
     plain = await scores(tiny_gguf)
     assert abs(plain - filed).max() > 0.1
     assert 0 < np.median(abs(await scores(tiny_gguf, kv="int8") - plain)) < 0.05
+
+
+@pytest.mark.parametrize("device", slow_on_sims())
+@pytest.mark.parametrize("kv", ["fp16", "int8"])
+async def test_resident_positions_change_no_bit_at_four_times_their_number(tmp_path, device, kv):
+    path, least = write(tmp_path / "sparse.gguf"), 8 * (32 + 4)
+    prompt = np.random.default_rng(1).integers(0, 300, 4 * least).tolist()
+    answers = {}
+    for resident in (0, least):
+        options = {"device": device, "kv": kv, "kv_resident": resident, "max_context": 5 * least}
+        async with strata.Engine.open(path, **options) as engine:
+            assert engine.info.memory.kv_resident == (resident or None)
+            answers[resident] = await answer(engine, prompt, 100, temperature=1, seed=5, top_logprobs=5)
+    (tokens, whole), (same, limited) = answers.values()
+    assert same == tokens
+    # More than both layers' slots hold, so some were evicted; fewer than were selected, so some were kept.
+    assert whole.kv_fetches == 0 < 2 * least // 4 < limited.kv_fetches < 2 * 99 * 9
+
+
+async def test_resident_positions_get_a_warning_without_sparse_attention(tiny_gguf, caplog):
+    assert (await strata.Engine.plan(tiny_gguf, device="cpu", kv_resident=8)).kv_resident is None
+    assert "has no sparse attention" in caplog.text
 
 
 def plan(model, target):

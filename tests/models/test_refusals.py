@@ -46,7 +46,7 @@ def test_an_unknown_architecture_lists_the_known_ones(tmp_path):
 
 async def test_a_context_that_cannot_fit_is_refused_with_the_numbers(tiny_gguf):
     with pytest.raises(strata.OptionError, match=r"MiB free.*16000000 tokens of context.*lower the context"):
-        async with strata.Engine.open(tiny_gguf, device="sim:a770", max_context=16_000_000):
+        async with strata.Engine.open(tiny_gguf, device="sim:a770", max_context=16_000_000, kv="fp16"):
             pass
 
 
