@@ -1,4 +1,5 @@
-// Brings the experts that a decode window chose from the mirror, which is mapped host memory.
+// Brings the experts that a decode window chose from the mirror, which is mapped host memory, or else the
+// results that the CPU has computed from them.
 // Tables have an entry for each expert of the layer. Only those of the chosen are written, and read.
 #include "device.h"
 
@@ -45,4 +46,12 @@ TEAM_KERNEL void fetch(global uint4 *staging, global ulong *misses, global ulong
         UNROLL for (uint i = 0; i < LOADS; i++) if (first + i * step < end) loaded[i] = from[first + i * step];
         UNROLL for (uint i = 0; i < LOADS; i++) if (first + i * step < end) slot[first + i * step] = loaded[i];
     }
+}
+
+// Copies the rows of the pairs that the CPU has `computed`. Grid: (pairs).
+TEAM_KERNEL void collect(global uint4 *results, global const uint4 *from, global const uint *computed,
+                         global const uint *live, uint chosen, uint row_bytes) {
+    uint pair = GRID(0), count = row_bytes / sizeof(uint4);
+    if (pair >= *live * chosen || !computed[pair]) return;
+    ROLLED for (uint i = MEMBER; i < count; i += TEAM) results[pair * count + i] = from[pair * count + i];
 }

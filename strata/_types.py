@@ -73,6 +73,8 @@ class ExpertTraffic:
     vram: int = 0  # in the device's slots
     ram: int = 0  # in the mirror
     disk: int = 0
+    read_ahead: int = 0  # experts that decode read from disk on a prediction
+    read_ahead_used: int = 0  # those of them that were then chosen. They count in `disk` too
     link_bytes: int = 0  # of experts, between the host and the device, both ways
     disk_bytes: int = 0
     stalled_seconds: float = 0.0  # while the device waited for the host to bring experts
@@ -154,6 +156,7 @@ class MemoryPlan:
     lent_slots: int  # those of expert_slots that lie in the scratch, and give way to a prompt
     mirror_slots: int
     experts_on_disk: int  # in neither the slots nor the mirror
+    resident_experts: bool = False  # whether the CPU computes those that decode finds in the mirror
     # What the plan could have taken, after reserves and caps:
     device_free_bytes: int
     host_free_bytes: int | None  # None if the device is the CPU, whose own figure covers everything
@@ -178,7 +181,8 @@ class MemoryPlan:
         ]
         if self.host_free_bytes is not None:
             lines.append(total("VRAM in all", on_device, self.device_free_bytes))
-        lines.append(row("mirror", self.mirror_bytes, f"{self.mirror_slots:,} experts"))
+        computed = ", which the CPU computes" if self.resident_experts else ""
+        lines.append(row("mirror", self.mirror_bytes, f"{self.mirror_slots:,} experts{computed}"))
         lines.append(row("host buffers", self.host_buffer_bytes, "with the whole KV cache" if held else ""))
         if self.host_free_bytes is None:
             lines.append(total("RAM in all", on_device + in_ram, self.device_free_bytes))

@@ -24,6 +24,7 @@ typedef int16 Whole;
 typedef float16 Real;
 typedef ushort16 Short;
 #define CAST CONVERT
+#define CARD_LAYOUT CONSTANT(1, 0)  // the weights were packed for a GPU
 #else
 typedef uint Word;
 typedef int Whole;
@@ -94,6 +95,14 @@ INLINE Word word(Block block, uint index) {
 #if !defined(CPU) && !defined(GRID_TYPE)
     if (BLOCK_WORDS % 4 == 0 | index < BLOCK_WORDS / 4 * 4)
         return one_of_four((global const uint4 *)block.words + index / 4 * TILE + block.row, index % 4);
+#elif defined(WHOLE_TILE) && !defined(GRID_TYPE)
+    if (CARD_LAYOUT && BLOCK_WORDS % 4 == 0 | index < BLOCK_WORDS / 4 * 4) {
+        // Every fourth word. The last load starts earlier, so as to end within the four.
+        typedef Word Unaligned __attribute__((aligned(4)));
+        global const uint *first = block.words + index / 4 * 4 * TILE + index % 4;
+#define FROM(words) (*(global const Unaligned *)(first + (words)))
+        return (Word)(FROM(0).s048c, FROM(16).s048c, FROM(32).s048c, FROM(45).s37bf);
+    }
 #endif
 #if !defined(WHOLE_TILE)
     return block.words[index * TILE + block.row];

@@ -26,6 +26,7 @@ _ENGINE_OPTIONS = (
     "ram_mib",
     "vram_reserve_mib",
     "stream_experts",
+    "resident_experts",
     "prefill_borrow",
     "adapt_every",
     "expert_profile",
@@ -156,6 +157,7 @@ def _add_engine_flags(parser: _Parser, default_context: str) -> None:
     add("--ram-mib", type=_integer(1), metavar="N", help="take at most this much RAM, processes included")
     add("--vram-reserve-mib", type=_integer(0), metavar="N", help="VRAM to leave free (default: 1536)")
     add("--stream-experts", action=switch, help="mirror more experts in RAM (default: beside a card)")
+    add("--resident-experts", action=switch, help="the CPU computes mirrored experts (default: if faster)")
     add("--prefill-borrow", action=switch, help="prompts borrow expert slots as buffers (default: on a card)")
     add(
         "--adapt-every",

@@ -17,6 +17,8 @@ def traffic_stats(parts: Sequence[strata.ExpertTraffic], seconds: float) -> dict
     return {
         "expert_reads": reads,
         "hit_rate": reads["vram"] / count if (count := sum(reads.values())) else None,
+        "read_ahead": total["read_ahead"],
+        "read_ahead_used": total["read_ahead_used"],
         "link_bytes": total["link_bytes"],
         "link_bytes_per_second": total["link_bytes"] / seconds,
         "disk_bytes": total["disk_bytes"],
@@ -32,8 +34,10 @@ def traffic_lines(stats: dict[str, Any]) -> list[str]:
     reads = stats["expert_reads"]
     count = sum(reads.values())
     hits = (f"{reads[tier]} {place} ({reads[tier] / count:.1%})" for tier, place in _TIERS.items())
+    ahead = "ahead   : {read_ahead} read from disk on a prediction, {read_ahead_used} of them chosen"
     return [
         f"hits    : {', '.join(hits)}",
+        *([ahead.format(**stats)] if stats["read_ahead"] else []),
         f"moved   : {stats['link_bytes'] / 1e6:,.1f} MB over the link, "
         f"{stats['disk_bytes'] / 1e6:,.1f} MB from disk",
         f"stalled : {stats['stalled_seconds']:.3f} s waiting for experts",

@@ -67,6 +67,7 @@ class Engine:
         ram_mib: int | None = None,
         vram_reserve_mib: int | None = None,
         stream_experts: bool | None = None,
+        resident_experts: bool | None = None,
         prefill_borrow: bool | None = None,
         adapt_every: int = 4,
         expert_profile: str | os.PathLike[str] | None = None,

@@ -81,6 +81,9 @@ def _load(given: Mapping[str, Any]) -> Load:
     if scaling == "none" and scale not in (None, 1):
         raise OptionError(f"a rope scale of {scale:g} does nothing with the rope scaling none; leave one out")
     context = _optional_count(given, "max_context")
+    mirrored, resident = (_optional_flag(given, name) for name in ("stream_experts", "resident_experts"))
+    if resident and mirrored is False:
+        raise OptionError("resident experts lie in the mirror, which is off without streaming; leave one out")
     return Load(
         path="",
         device=device,
@@ -97,10 +100,20 @@ def _load(given: Mapping[str, Any]) -> Load:
         vram_mib=_optional_count(given, "vram_mib"),
         ram_mib=_optional_count(given, "ram_mib"),
         vram_reserve_mib=_optional_count(given, "vram_reserve_mib", least=0),
-        stream_experts=_optional_flag(given, "stream_experts"),
+        stream_experts=mirrored,
+        resident_experts=resident,
+        mirror_bytes=_mirror_cap(),
         prefill_borrow=_optional_flag(given, "prefill_borrow"),
         adapt_every=_check.integer("adapt_every", given["adapt_every"], 0, _MAX_COUNT),
     )
+
+
+def _mirror_cap() -> int | None:
+    if not (mib := os.environ.get("STRATA_MIRROR_MIB", "").strip()):
+        return None
+    if not mib.isdecimal() or len(mib) > len(str(_MAX_COUNT)):
+        raise _check.refusal("STRATA_MIRROR_MIB", "a whole number of MiB", mib)
+    return int(mib) << 20
 
 
 def _optional_count(

@@ -161,6 +161,7 @@ class Supervisor:
             auto_context=False,
             kv=memory.kv,
             prefill=memory.prefill,
+            resident_experts=memory.resident_experts,
             ranking=await self._learner.ranking(),
         )
 

@@ -34,6 +34,8 @@ class Meter:
             vram=self._vram,
             ram=self._ram,
             disk=self._disk,
+            read_ahead=self.read_ahead,
+            read_ahead_used=self.read_ahead_used,
             link_bytes=self.link_bytes,
             disk_bytes=self.disk_bytes,
             stalled_seconds=self._stalled,
@@ -43,4 +45,5 @@ class Meter:
 
     def _clear(self) -> None:
         self._vram = self._ram = self._disk = self.link_bytes = self.disk_bytes = 0
+        self.read_ahead = self.read_ahead_used = 0
         self._stalled = 0.0

@@ -17,10 +17,11 @@ from strata.experts.sizing import Pool, Shelf
 
 NOWHERE = -1  # the slot of an expert that a tier lacks, and the owner of an empty slot
 
-_HALF_LIFE = 256  # decode steps
+# Chosen with tools/compare_policies.py, for the fewest misses and moves together.
+_HALF_LIFE = 64  # decode steps
 _PRIOR = 8.0  # the uses that the first of a starting ranking counts for
 # A move costs the link as much as a miss, so its expert must have this many times the uses, and so many more.
-_GAIN, _MARGIN = 1.25, 1.0
+_GAIN, _MARGIN = 1.1, 1.0
 _SWAPS = 32  # of a pool, in one round
 _REFILLS = 128  # the same into empty slots
 
@@ -89,6 +90,7 @@ class Placement:
         self._worth = self._uses.copy() if frozen else self._uses
         self._lent = np.zeros(len(self.card.owners) + 1, bool)  # the last entry stands for NOWHERE
         self._pools: dict[int, _Pool] = {}
+        self.on_disk = sum(pool.on_disk for pool in pools.values())
 
         ranked, card, mirror = np.argsort(-self._uses[:total], kind="stable"), 0, 0
         for nbytes, size in pools.items():
@@ -114,6 +116,7 @@ class Placement:
 
     def age(self, steps: float) -> None:
         self._uses *= 0.5 ** (steps / _HALF_LIFE)
+        np.maximum(self.uses, 1e-30, out=self.uses)  # denormal numbers are slow
 
     def holds(self, experts: Numbers) -> npt.NDArray[np.bool_]:
         held: npt.NDArray[np.bool_] = np.maximum(self.card.slots[experts], self.mirror.slots[experts]) >= 0
@@ -130,7 +133,7 @@ class Placement:
         else:
             tier, slots, loss = self.card, pool.card, self._worth[self.card.owners[pool.card]]
         kept = tier.slots[keep]
-        loss[kept[kept != NOWHERE] - slots[0]] = np.inf
+        loss[kept[(kept >= slots[0]) & (kept <= slots[-1])] - slots[0]] = np.inf
         loss[tier.busy[slots]] = np.inf
         victims = _least(loss, len(absent))
         taken = slots[victims[loss[victims] < np.inf]]

@@ -15,6 +15,10 @@ class Slots:
         # With `tag` in their low bits, as kernels are told them, and a last one of 0 for NOWHERE.
         self.addresses = np.array([*(buffer.address | tag for buffer in buffers), 0], np.uint64)
 
+    @property
+    def allocations(self) -> set[Buffer]:
+        return {buffer.base for buffer in self._buffers}
+
     def __getitem__(self, slots: Numbers) -> list[Buffer]:
         return [self._buffers[slot] for slot in slots.tolist()]
 

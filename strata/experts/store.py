@@ -1,7 +1,7 @@
 """Has each window's experts where its kernels will look for them, and learns from what was chosen."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import NamedTuple
 
 import anyio
@@ -10,17 +10,19 @@ import numpy.typing as npt
 
 from strata._errors import DeviceError
 from strata._types import ExpertTraffic
+from strata.experts.foresight import Foresight
+from strata.experts.loader import Loader
 from strata.experts.meter import Meter
 from strata.experts.mover import Mover
 from strata.experts.placement import Numbers
 from strata.experts.staging import Stager
 from strata.experts.tiers import Tiers
-from strata.experts.upload import Uploader
 from strata.ops.fetch import IN_MIRROR
 
 _PROMPT_STEPS = 64  # the decode steps that a chunk counts for at most, so that its answer can outweigh it
 
 _Addresses = npt.NDArray[np.uint64]
+_Ids = npt.NDArray[np.uint32]
 _Tally = npt.NDArray[np.uint32]
 
 
@@ -36,29 +38,36 @@ class Visit(NamedTuple):
 class ExpertStore:
     """`places` and `tallies` are host memory, with an entry for each expert. Kernels read the first, and
     it is written only while none runs. The second gets a copy of the device's counts, which wrap round.
+    With `for_cpu`, a table for one layer, the addresses in the mirror go there rather than into `places`.
     """
 
     def __init__(
         self,
         tiers: Tiers,
-        uploader: Uploader,
+        loader: Loader,
+        foresight: Foresight,
         mover: Mover,
         stager: Stager | None,
         meter: Meter,
         places: _Addresses,
         tallies: _Tally,
+        for_cpu: _Addresses | None,
         adapt_every: int,
     ) -> None:
         self._tiers = tiers
         self._placement = tiers.placement
-        self._uploader = uploader
+        self._loader = loader
+        self._foresight = foresight
         self._mover = mover
         self._stager = stager
         self._meter = meter
         self._places = places
         self._tallies = tallies
+        self._for_cpu = for_cpu
         self._adapt_every = adapt_every
+        self._told: Numbers  # the experts of the latest wave
         self._tallied = np.zeros_like(tallies)
+        self._reads_disk = self._placement.on_disk > 0
         self._steps = 0  # since the last round of moves
         self._prompt, self._rows, self._cut = False, 1, False  # of the window that is running
         self._publish()
@@ -82,46 +91,47 @@ class ExpertStore:
         else:
             if self._mover.advance():
                 self._publish()
-            yield
+            async with self._loader.step(progress) if self._reads_disk else nullcontext():
+                yield
 
-    async def bring(
-        self,
-        layer: int,
-        ids: npt.NDArray[np.uint32],
-        run: Callable[[], Coroutine[None, None, None]],
-        progress: Callable[[int], None],
-    ) -> None:
+    async def bring(self, layer: int, ids: _Ids, run: Callable[[], Coroutine[None, None, None]]) -> None:
         """At a cut after a router. `run` computes those of the layer's experts that have an address.
 
         It is called for as many waves as it takes, but for the last, which is left to the caller.
         """
         span, self._cut = self._tiers.span(layer), True
-        if ids.max() >= span.stop - span.start:
-            raise DeviceError(f"the router of layer {layer} chose an expert that does not exist")
-        counts = np.bincount(ids)
+        counts = np.bincount(self._checked(layer, ids))
         chosen = span.start + np.flatnonzero(counts)
         self._placement.note(chosen, counts[counts > 0] * _weight(self._rows))
         addresses = self._tiers.addresses(chosen)
-        self._meter.count(addresses)
         if self._prompt and self._stager:
+            self._meter.count(addresses)
             self._places[chosen] = await self._stager.addresses(layer, chosen)
             return
-        present, absent = chosen[addresses != 0], chosen[addresses == 0]
-        self._tell(span, present)
-        while len(absent):
-            tier, slots = self._placement.admit(absent, keep=present)
-            loading, absent = absent[: len(slots)], absent[len(slots) :]
-            pieces = self._tiers.pieces(layer, loading, self._tiers.slots_of(tier)[slots])
+        self._foresight.score(chosen)
+        early, arriving = (_among(chosen, some) for some in (self._loader.early, self._loader.arriving))
+        self._meter.count(addresses * ~early)
+        self._meter.read_ahead_used += int(early.sum())
+        late, absent = chosen[arriving], chosen[addresses == 0]
+        self._tell(span, present := chosen[(addresses != 0) & ~arriving])
+        while len(absent) or len(late):
             with self._meter.stalling():
                 async with anyio.create_task_group() as tasks:
                     if len(present):
                         tasks.start_soon(run)
-                    await self._uploader.upload(pieces, lambda _: progress(layer))
-            nbytes = len(loading) * self._tiers.layers[layer].slot_bytes
-            self._meter.disk_bytes += nbytes
-            # It is packed on the device, so one for the mirror goes there and back.
-            self._meter.link_bytes += nbytes * (2 if tier is self._placement.mirror else 1)
-            self._tell(span, present := loading)
+                    loaded = await self._loader.load(layer, absent, late, keep=present)
+            self._tell(span, present := np.concatenate([loaded, late]))
+            absent, late = absent[len(loaded) :], late[:0]
+
+    def expect(self, layer: int, ids: _Ids) -> None:
+        """After `bring`, with the next layer's predicted experts as [rows][chosen]."""
+        predicted = self._placement.firsts[layer] + self._checked(layer, ids).astype(np.int64)
+        guesses = self._foresight.guess(predicted, self._placement.holds(predicted))
+        self._loader.read_ahead(layer, guesses, keep=np.concatenate([self._told, predicted.ravel()]))
+
+    @property
+    def reading_ahead(self) -> bool:
+        return len(self._loader.arriving) > 0
 
     def leave(self) -> Visit:
         """After a window's last fence. It is quick, since the device is idle."""
@@ -145,15 +155,30 @@ class ExpertStore:
 
     def _tell(self, span: slice, experts: Numbers) -> None:
         """Gives these an address, and no others of the layer."""
+        self._told, addresses = experts, self._tiers.addresses(experts)
+        if self._for_cpu is not None:
+            mirrored = addresses & IN_MIRROR != 0
+            self._for_cpu[:] = 0
+            self._for_cpu[experts[mirrored] - span.start] = addresses[mirrored] - IN_MIRROR
+            addresses[mirrored] = 0
         self._places[span] = 0
-        self._places[experts] = addresses = self._tiers.addresses(experts)
+        self._places[experts] = addresses
         self._count_fetches(experts, addresses)
+
+    def _checked(self, layer: int, ids: _Ids) -> _Ids:
+        if ids.max() >= self._tiers.layers[layer].count:
+            raise DeviceError(f"the router of layer {layer} chose an expert that does not exist")
+        return ids
 
     def _count_fetches(self, experts: Numbers, addresses: _Addresses) -> None:
         self._meter.link_bytes += int(self._placement.sizes[experts[addresses & IN_MIRROR != 0]].sum())
 
     def _publish(self) -> None:
         self._places[:] = self._published = self._tiers.addresses(slice(len(self._places)))
+
+
+def _among(experts: Numbers, few: Numbers) -> npt.NDArray[np.bool_]:
+    return np.asarray((experts[:, None] == few).any(axis=1))
 
 
 def _weight(rows: int) -> float:

@@ -60,9 +60,8 @@ class Tiers:
             yield from pieces_of(weights.gate_up, target, expert - first)
             yield from pieces_of(weights.down, target, expert - first)
 
-    def first_pieces(self) -> Iterator[Piece]:
+    def first_pieces(self, tier: Tier) -> Iterator[Piece]:
         for layer in self.layers:
             experts = self.numbers(layer)
-            for tier in (self.placement.card, self.placement.mirror):
-                held = experts[tier.slots[experts] != NOWHERE]
-                yield from self.pieces(layer, held, self.slots_of(tier)[tier.slots[held]])
+            held = experts[tier.slots[experts] != NOWHERE]
+            yield from self.pieces(layer, held, self.slots_of(tier)[tier.slots[held]])

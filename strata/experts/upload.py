@@ -1,6 +1,6 @@
 """The way onto the device: disk, mapped host memory, the copy queue, then the kernel that packs tiles.
 
-What is bound for the mirror is packed on the device too, and copied back.
+What is bound for the mirror is packed on the device too, and copied back. The CPU needs neither copy.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -60,10 +60,11 @@ def pieces_of(stack: Stack, memory: Buffer, expert: int = 0) -> list[Piece]:
 
 
 class Uploader:
-    """Several lanes, so that reads, copies and packing overlap. It runs one `upload` at a time."""
+    """Several lanes, so that reads, copies and packing overlap. Uploads take turns."""
 
     def __init__(self, device: Device, kernels: Kernels, reader: DirectReader, timeout: float) -> None:
         self._lanes = [_Lane(device, kernels, reader, timeout) for _ in range(_LANES)]
+        self._turn = anyio.Lock(fast_acquire=True)
 
     async def upload(self, pieces: Iterable[Piece], progress: Callable[[int], object]) -> None:
         """Returns once the device can use every target. `progress` gets the bytes of each batch."""
@@ -74,7 +75,7 @@ class Uploader:
                 await lane.carry(batch)
                 progress(sum(piece.nbytes for piece, _ in batch))
 
-        async with anyio.create_task_group() as tasks:
+        async with self._turn, anyio.create_task_group() as tasks:
             for lane in self._lanes:
                 tasks.start_soon(work, lane)
 
@@ -104,8 +105,11 @@ class _Lane:
         self._reader = reader
         self._timeout = timeout
         self._staging = device.alloc_host(_LANE_BYTES, "staging")
-        self._landing = device.alloc(_LANE_BYTES, "landing")
-        self._leaving = device.alloc(_LANE_BYTES, "leaving")
+        self._landing: Buffer = self._staging
+        self._leaving = None
+        if not kernels.target.cpu:
+            self._landing = device.alloc(_LANE_BYTES, "landing")
+            self._leaving = device.alloc(_LANE_BYTES, "leaving")
         # O_DIRECT cannot pin a driver's own host memory, so without import a read goes by pages of ours.
         self._detour = None if self._staging.direct_io else map_pages(_LANE_BYTES)[1]
         self._copying = device.copy.new_list("upload")
@@ -116,15 +120,16 @@ class _Lane:
             for piece, offset in batch:
                 tasks.start_soon(self._stage, piece, offset)
 
-        last, offset = batch[-1]
-        await self._copy([(self._landing, self._staging.slice(0, offset + last.staged_bytes))])
+        if self._landing is not self._staging:
+            last, offset = batch[-1]
+            await self._copy([(self._landing, self._staging.slice(0, offset + last.staged_bytes))])
 
         self._packing.reset()
         recorder = Recorder(self._packing)
         returning = []
         for piece, offset in batch:
             target = piece.target
-            if isinstance(target, HostBuffer) and isinstance(piece.source, Slab):
+            if self._leaving and isinstance(target, HostBuffer) and isinstance(piece.source, Slab):
                 target = self._leaving.slice(offset, piece.source.packed_bytes)
                 returning.append((piece.target, target))
             self._pack(recorder, piece.source, offset, target)

@@ -47,7 +47,7 @@ class Mixture:
             slabs = [source.slab(f"{name}{part}_shexp.weight", width, inner) for part in ("gate", "up")]
             gate_up = source.stack(f"{name}gate_up_shexp", slabs)
             self._shared = gate_up, source.matrix(f"{name}down_shexp.weight", inner, width)
-        self._routers = source.stack(f"{name}routers", routers)
+        self._routers = source.routers[layer] = source.stack(f"{name}routers", routers)
         self._experts = source.routed(layer, width, hidden, count)
 
     def __call__(self, step: Step, x: Rows) -> Branch:

@@ -29,6 +29,7 @@ class Source:
         self.matrices: list[Matrix] = []
         self.vectors: list[Vector] = []
         self.experts: list[Experts] = []
+        self.routers: dict[int, Matrix] = {}  # by layer; the first slab scores the experts
         self.ngrams: NgramTable | None = None
         self.kv: list[Storage] = []  # what the blocks keep about each sequence
         self.kv_fetches: Storage | None = None  # their counter, if some of the KV cache lies on the host

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from strata.ops.kernels import Kernels
-from strata.ops.layout import Layout
+from strata.ops.layout import Allocation, Layout
 from strata.ops.program import Command, Copy, Kind, Mark, Region, transfers
 from strata.ze.commands import CommandList
 from strata.ze.device import Device
@@ -63,16 +64,19 @@ class Recorder:
 
 
 class Binding:
-    """Allocates a layout."""
+    """Allocates a layout. Its host memory may instead be that of another device's binding, `sharing`."""
 
-    def __init__(self, device: Device, kernels: Kernels, layout: Layout) -> None:
+    def __init__(self, device: Device, kernels: Kernels, layout: Layout, sharing: Self | None = None) -> None:
         self._device = device
         self._kernels = kernels
         self._places = layout.places
-        self._buffers = {
-            part: (device.alloc_host if part.kind is Kind.HOST else device.alloc)(part.nbytes, part.name)
-            for part in layout.allocations
-        }
+        self._buffers: dict[Allocation, Buffer] = {}
+        for storage, (part, _) in layout.places.items():
+            if sharing and part.kind is Kind.HOST:
+                self._buffers[part] = device.share(sharing.buffer(storage.at()).base)
+            elif part not in self._buffers:
+                alloc = device.alloc_host if part.kind is Kind.HOST else device.alloc
+                self._buffers[part] = alloc(part.nbytes, part.name)
 
     def free(self) -> None:
         """Only after the fence of the last list that uses it."""

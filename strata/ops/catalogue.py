@@ -50,6 +50,7 @@ class Target:
     units: int  # threads, Xe-cores or multiprocessors
     xmx: int = 0  # the sub-group width of the modules for its matrix engines, if it has any
     distrusted: frozenset[str] = frozenset()  # fast sources whose kernels failed their trial on it
+    beside_card: bool = False  # a CPU whose weights lie as a GPU's do
 
     @property
     def cpu(self) -> bool:
@@ -64,7 +65,7 @@ class Target:
         return replace(self, distrusted=self.distrusted | {source})
 
     def packing_quirks(self, weights: str) -> int:
-        wide = not self.cpu and not has_grid(weights)
+        wide = (self.beside_card or not self.cpu) and not has_grid(weights)
         return _PACKING_QUIRKS.get(weights, 0) | _WIDE * wide
 
     def team(self, source: str) -> int:

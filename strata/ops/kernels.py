@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import anyio
 import anyio.to_thread
@@ -25,8 +26,8 @@ def target_of(info: DeviceInfo) -> Target:
 
 
 class Kernels:
-    def __init__(self, device: Device) -> None:
-        self.target = target_of(device.info)
+    def __init__(self, device: Device, *, beside_card: bool = False) -> None:
+        self.target = replace(target_of(device.info), beside_card=beside_card)
         self._device = device
         self._modules: dict[_Variant, Module] = {}
 

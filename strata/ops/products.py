@@ -61,7 +61,7 @@ def project_gated(step: Step, x: Rows, gate_up: Stack, place: Region | Jobs, fol
         step.target.kernel("product_fused", "gated", job_rows(step), weights=run.slab.type.name),
         [y.spans, _job_count(step, place)],
         y.forms,
-        _reads(step, _decode_form(x, run), run, place),
+        _reads(step, decode_form(x, run), run, place),
         *(run.offset, y.fan_out // x.fan_out, run.slab.tiles, run.slab.blocks, slices, following),
         team=TILE * _GATED_TILES * slices,
         moved=_moved(step, x, y.fan_out, run, place),
@@ -118,9 +118,10 @@ def _multiply(
             values = x.floats if weights in ("F16", "F32") else x.halves
             team_tiles, team = _XMX_ROWS // TILE, None
         else:
-            kernel = step.target.kernel("product", "product", min(job_rows(step), JOB_ROWS), weights=weights)
+            constants = [min(job_rows(step), JOB_ROWS), *[1] * step.target.beside_card]
+            kernel = step.target.kernel("product", "product", *constants, weights=weights)
             team_tiles, slices = _share_out(step, run, place)
-            values, team = _decode_form(x, run), 1 if step.target.cpu else TILE * team_tiles * slices
+            values, team = decode_form(x, run), 1 if step.target.cpu else TILE * team_tiles * slices
             numbers += [team_tiles, slices, following if run is runs[-1] else 0]
         step.launch(
             kernel,
@@ -142,7 +143,8 @@ def _job_count(step: Step, place: Region | Jobs) -> int:
     return place.count if isinstance(place, Jobs) else divide_up(step.rows, job_rows(step))
 
 
-def _decode_form(x: Rows, run: Run) -> Region | None:
+def decode_form(x: Rows, run: Run) -> Region | None:
+    """What a product reads of its input, unless it is on the matrix engines."""
     return x.floats if run.slab.type.block_weights == 1 else x.rounded
 
 

@@ -147,6 +147,10 @@ def transfers(commands: Iterable[Command]) -> Iterator[Launch | Copy]:
             yield command
 
 
+def kernels_of(commands: Iterable[Command]) -> Iterator[KernelId]:
+    return (command.kernel for command in transfers(commands) if isinstance(command, Launch))
+
+
 def storages(commands: Iterable[Command]) -> list[Storage]:
     """What the commands touch, in order of first use. The host reads an expert pass's ids."""
     regions: list[Region | None] = []

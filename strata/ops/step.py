@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -38,6 +38,13 @@ class Rows:
         return replace(self, floats=self.floats.skip(4 * first), width=width, rounded=None, halves=None)
 
 
+class Mixed(NamedTuple):
+    """The input of a layer's routed experts, and their results."""
+
+    x: Rows
+    y: Rows
+
+
 def given(values: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Region:
     """Memory that starts with these values."""
     data = np.ascontiguousarray(values, dtype).tobytes()
@@ -57,6 +64,7 @@ class Step:
         self.prompt = prompt
         self.commands: list[Command] = []
         self.tallies: dict[int, Region] = {}  # uint32 [experts] by layer, where routers count choices
+        self.mixed: dict[int, Mixed] = {}  # by layer
 
     def scratch(self, name: str, nbytes: int) -> Region:
         return Storage(name, nbytes, Kind.SCRATCH).at()

@@ -8,7 +8,7 @@ import numpy as np
 from strata.ops.binding import Binding, Timers
 from strata.ops.kernels import Kernels
 from strata.ops.layout import Layout
-from strata.ops.program import Command, Copy, Kind, Launch, Storage, storages, transfers
+from strata.ops.program import Command, Copy, Kind, Storage, kernels_of, storages
 from strata.ops.rowwise import gather
 from strata.ops.step import Rows, Step, given
 from strata.ze.device import Device
@@ -25,7 +25,7 @@ _PASSES = 8
 
 async def seconds(device: Device, kernels: Kernels, commands: Sequence[Command]) -> float:
     """The median time of the commands, by the device's clock. Memory without contents gets noise."""
-    await kernels.build(command.kernel for command in transfers(commands) if isinstance(command, Launch))
+    await kernels.build(kernels_of(commands))
     # Any two or four of these bytes are a small, normal float.
     noise = np.random.default_rng(0).integers(0x28, 0x38, _NOISE_BYTES // 16, np.uint8).tobytes() * 16
     sources: dict[bytes, Storage] = {}

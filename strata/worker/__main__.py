@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import traceback
+from functools import cache, partial
 from typing import NoReturn
 
 import anyio
@@ -24,6 +25,8 @@ from strata.weights.model_file import open_model
 from strata.worker.channel import WorkerChannel
 from strata.worker.choice import choose, memory_plan
 from strata.worker.messages import Failed, Load, Note, Planned, Surveyed
+from strata.worker.misses import cpu_is_faster
+from strata.worker.plan import make_plan
 from strata.worker.room import Ram, find_room, idle_limits, limits_in_force, own_bytes
 from strata.worker.runner import Runner
 from strata.worker.serving import Server
@@ -54,21 +57,31 @@ async def _serve(channel: WorkerChannel) -> None:
     device = open_device(load.device, threads=load.threads)
     if complaint := idle_limits(device.info, load):
         _log.warning("%s", complaint)
-    own = own_bytes(outline.vocab_size, outline.source.ngrams is not None)
+    target = target_of(device.info)
+    may_help = not target.cpu and load.resident_experts is not False
+    own = own_bytes(outline.vocab_size, outline.source.ngrams is not None, may_help)
     room = find_room(device.info, load, Ram(memory_bytes(), available_bytes()), own)
     try:
-        model, load, plan = choose(file, load, target_of(device.info), room)
+        model, load, plan = choose(file, load, target, room)
     except OptionError as error:
         raise OptionError(f"{error}{limits_in_force(device.info, load)}") from None
+    load = replace(load, prefill=plan.programs.prefill)  # spares later plans the search for it
+    open_cpu = cache(partial(open_device, "cpu", threads=load.threads))
+    if load.resident_experts is None and plan.mirror_slots and not target.cpu:
+        load = replace(load, resident_experts=await cpu_is_faster(plan, device, open_cpu))
+        plan = make_plan(model, load, target, room) if load.resident_experts else plan
+    elif load.resident_experts and target.cpu:
+        _log.warning("the CPU is the only device, so it computes every expert, resident or not")
+    elif load.resident_experts and plan.streams and not plan.mirror_slots:
+        _log.warning("there is no room for a mirror, so no expert is resident in RAM; allow more RAM")
     planned = memory_plan(plan, load, room)
     del plan  # its programs are large, and the runner makes its own
     if load.goal == "plan":
         channel.send(Planned(planned))
         return
     _log.info("%s", planned)
-    load = replace(load, prefill=planned.prefill)  # spares the runner the search for it
     with DirectReader(deadline=load.window_timeout) as reader:
-        runner = await Runner.load(model, load, device, reader, channel.send, room)
+        runner = await Runner.load(model, load, device, reader, channel.send, room, open_cpu)
         if (final := memory_plan(runner.plan, load, room)) != planned:  # a fast kernel was set aside
             _log.info("%s", final)
         channel.send(replace(runner.ready, memory=final))

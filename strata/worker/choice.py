@@ -70,6 +70,7 @@ def memory_plan(plan: Plan, load: Load, room: Room) -> MemoryPlan:
         lent_slots=plan.lent_slots,
         mirror_slots=plan.mirror_slots,
         experts_on_disk=plan.on_disk,
+        resident_experts=plan.programs.handover is not None,
         device_free_bytes=room.free_bytes,
         host_free_bytes=room.host_bytes,
     )

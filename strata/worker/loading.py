@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from strata.experts.foresight import Foresight
+from strata.experts.loader import Loader
 from strata.experts.meter import Meter
 from strata.experts.mover import Mover
 from strata.experts.placement import Placement
@@ -16,6 +18,7 @@ from strata.models.architecture import Architecture
 from strata.ops.binding import Binding
 from strata.ops.program import Region
 from strata.weights.small import read_floats
+from strata.worker.helper import Helper
 from strata.worker.messages import Load, Loading
 from strata.worker.plan import Plan
 from strata.ze.device import Device
@@ -29,6 +32,7 @@ async def load_weights(
     device: Device,
     binding: Binding,
     uploader: Uploader,
+    helper: Helper | None,
     report: Callable[[Loading], None],
 ) -> ExpertStore:
     def buffers(slots: Mapping[int, Sequence[Region]]) -> dict[int, list[Buffer]]:
@@ -37,15 +41,30 @@ async def load_weights(
     layers, ranking = model.source.experts, np.frombuffer(load.ranking, "<u4")
     placement = Placement(shelves_of(layers), plan.pools, ranking, frozen=not load.adapt_every)
     tiers = Tiers(device, layers, placement, plan.pools, buffers(plan.lent), plan.arena_bytes)
-    await _upload(uploader, list(_first_pieces(model, binding, tiers)), report)
+    to_mirror = helper.uploader if helper else uploader
+    if helper:
+        for allocation in tiers.mirror.allocations:
+            helper.device.share(allocation)
+    mirrored = list(tiers.first_pieces(placement.mirror))
+    await _upload([(uploader, list(_first_pieces(model, binding, tiers))), (to_mirror, mirrored)], report)
 
     meter, stager, timeout = Meter(), None, load.window_timeout
     if plan.staging:
         stager = Stager(device.copy, uploader, tiers, [*map(buffers, plan.staging.areas)], meter, timeout)
     places = np.frombuffer(binding.view(plan.programs.places.at()), "<u8")[: plan.experts]
     tallies = np.frombuffer(binding.view(plan.programs.tallies.at()), "<u4")[: plan.experts]
-    mover = Mover(device.copy, tiers, timeout)
-    return ExpertStore(tiers, uploader, mover, stager, meter, places, tallies, load.adapt_every)
+    return ExpertStore(
+        tiers,
+        Loader(tiers, uploader, to_mirror, meter),
+        Foresight(plan.programs.most_chosen),
+        Mover(device.copy, tiers, timeout),
+        stager,
+        meter,
+        places,
+        tallies,
+        helper.addresses if helper else None,
+        load.adapt_every,
+    )
 
 
 def _first_pieces(model: Architecture, binding: Binding, tiers: Tiers) -> Iterator[Piece]:
@@ -55,13 +74,13 @@ def _first_pieces(model: Architecture, binding: Binding, tiers: Tiers) -> Iterat
         yield Piece(values.tobytes(), binding.buffer(vector.storage.at()))
     for matrix in model.source.matrices:
         yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
-    yield from tiers.first_pieces()
+    yield from tiers.first_pieces(tiers.placement.card)
     for layer, experts in tiers.layers.items():
         yield Piece(tiers.addresses(tiers.span(layer)).tobytes(), binding.buffer(experts.slots.at()))
 
 
-async def _upload(uploader: Uploader, pieces: list[Piece], report: Callable[[Loading], None]) -> None:
-    done, total = 0, sum(piece.nbytes for piece in pieces)
+async def _upload(loads: Sequence[tuple[Uploader, list[Piece]]], report: Callable[[Loading], None]) -> None:
+    done, total = 0, sum(piece.nbytes for _, pieces in loads for piece in pieces)
 
     def advance(nbytes: int) -> None:
         nonlocal done
@@ -69,4 +88,5 @@ async def _upload(uploader: Uploader, pieces: list[Piece], report: Callable[[Loa
         report(Loading("weights", done, total))
 
     advance(0)
-    await uploader.upload(pieces, advance)
+    for uploader, pieces in loads:
+        await uploader.upload(pieces, advance)

@@ -38,6 +38,7 @@ class Load(msgspec.Struct, tag=True, frozen=True):
     rope_scale: float | None = None
     kv_resident: int | None = None  # positions of a sparse layer that stay on the device. None: all
     stream_experts: bool | None = None  # whether to keep a mirror in RAM. None: beside a card
+    resident_experts: bool | None = None  # whether the CPU computes the mirror's. None: if that is faster
     prefill_borrow: bool | None = None  # None: on a card whose expert cache is auto
     mirror_bytes: int | None = None  # a cap on the mirror alone
     adapt_every: int = 4  # decode steps; 0 freezes the placement

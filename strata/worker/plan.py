@@ -12,7 +12,7 @@ from strata.ops.catalogue import Target
 from strata.ops.layout import Layout
 from strata.ops.program import Kind, Region
 from strata.worker.messages import Load
-from strata.worker.programs import Programs, Shape
+from strata.worker.programs import Misses, Programs, Shape
 from strata.worker.streaming import Budget, Staging, device_bytes, share_experts
 
 # Kernels index a window's activations with 32 bits.
@@ -104,7 +104,7 @@ class Plan:
 
     def cuts(self, shape: Shape) -> bool:
         """Whether the host has to step in after each router."""
-        return self.streams if shape.kind == "prompt" else self.on_disk > 0
+        return self.streams if shape.kind == "prompt" else bool(self.on_disk or self.programs.handover)
 
 
 def make_plan(model: Architecture, load: Load, target: Target, room: Room) -> Plan:
@@ -150,15 +150,21 @@ class _Planner:
             pools = {size: Pool(count, count) for size, count in self._counts.items()}
             plan = Plan(programs, layout, pools, self._kv_bytes, self._arena_bytes)
         else:
-            wanted = not self._target.cpu if self._load.stream_experts is None else self._load.stream_experts
-            plan = self._streaming(programs, mirrored=wanted)
-            if wanted and not plan.mirror_slots:
-                plan = self._streaming(programs, mirrored=False)
+            misses = self._wanted_misses()
+            plan = self._streaming(programs, misses, predicting=misses == "loaded")
+            if misses != "loaded" and plan.on_disk:
+                plan = self._streaming(programs, misses if plan.mirror_slots else "loaded", predicting=True)
         _check(plan, self._load, self._room, self._target)
         return plan
 
-    def _streaming(self, programs: Programs, mirrored: bool) -> Plan:
-        load, programs = self._load, programs.streaming(mirrored)
+    def _wanted_misses(self) -> Misses:
+        load, card = self._load, not self._target.cpu
+        if not (card if load.stream_experts is None else load.stream_experts):
+            return "loaded"
+        return "handed over" if card and load.resident_experts else "fetched"
+
+    def _streaming(self, programs: Programs, misses: Misses, *, predicting: bool) -> Plan:
+        load, programs = self._load, programs.streaming(misses, predicting=predicting)
         fixed = load.expert_cache is not None
         borrow = not self._target.cpu and not fixed if load.prefill_borrow is None else load.prefill_borrow
         staging = Staging(self._shelves, self._arena_bytes)
@@ -168,7 +174,7 @@ class _Planner:
 
         # Rounding a pool up to one slot must not overdraw.
         slots = self._slot_budget(layout) - (0 if fixed else sum(self._counts))
-        budget = Budget(slots, fixed, self._mirror_budget(layout, slots) if mirrored else 0)
+        budget = Budget(slots, fixed, self._mirror_budget(layout, slots) if misses != "loaded" else 0)
         lendable = [*staging.storages, *layout.apart] if borrow else []
         pools, lent = share_experts(self._counts, budget, lendable)
         return Plan(programs, layout, pools, self._kv_bytes, self._arena_bytes, staging, lent)

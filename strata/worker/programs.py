@@ -2,21 +2,26 @@
 
 import copy
 from dataclasses import replace
-from itertools import accumulate
-from typing import NamedTuple, Self
+from itertools import accumulate, pairwise
+from typing import Literal, NamedTuple, Self
 
 from strata.models.architecture import Architecture
 from strata.ops.attention import Places
 from strata.ops.catalogue import Target
 from strata.ops.fetch import fetching, told
+from strata.ops.handover import Handover
 from strata.ops.program import Command, Copy, ExpertPass, Kind, Lookup, Region, Storage, without_unread
 from strata.ops.records import CHOICE, JOB_ROWS, PICK, ROW, round_up
+from strata.ops.routing import predict
 from strata.ops.rowwise import gather
 from strata.ops.sampling import Picks, Sampling
-from strata.ops.step import Rows, Step
+from strata.ops.step import Mixed, Rows, Step
 
 _SHORT_PROMPT = 64  # rows; spares a short prompt the empty teams of a long one's grids
 _DECODE_ROWS = (JOB_ROWS, 1)
+
+# What becomes of a decode step's experts that are not on the device.
+Misses = Literal["loaded", "fetched", "handed over"]  # by the host; from the mirror, by a kernel; to the CPU
 
 
 class Shape(NamedTuple):
@@ -70,6 +75,7 @@ class Programs:
         self._experts = {experts.layer: experts for experts in model.source.experts}
         *firsts, total = accumulate((experts.count for experts in self._experts.values()), initial=0)
         self._firsts = dict(zip(self._experts, firsts, strict=True))
+        self.following = dict(pairwise(self._experts))  # the next layer that has any
         self.places = Storage("expert places", 8 * max(total, 1), Kind.HOST)
         self.tallies = Storage("expert tallies on the host", 4 * max(total, 1), Kind.HOST)
         self._tallies = Storage("expert tallies", 4 * total, Kind.STATE, bytes(4 * total))
@@ -80,7 +86,8 @@ class Programs:
         self._residual = Rows(Storage("residual", 4 * most * width, Kind.STATE).at(), width, width)
         bodies = [Shape("prompt", rows) for rows in (prefill, min(prefill, _SHORT_PROMPT))]
         bodies += [Shape("decode", rows) for rows in _DECODE_ROWS]
-        self.by_shape = {shape: self._body(shape) for shape in dict.fromkeys(bodies)}
+        self._bodies = {shape: self._body(shape) for shape in dict.fromkeys(bodies)}
+        self.by_shape = {shape: without_unread(step.commands) for shape, step in self._bodies.items()}
         self.by_shape |= {Shape("head", rows): self._head(rows) for rows in _DECODE_ROWS}
         self._smallest_first = sorted(self.by_shape)
         self.lookups = {
@@ -93,34 +100,53 @@ class Programs:
         self.most_chosen = max((needs.chosen for needs in passes), default=0)  # by a row, of a layer
         # Where a cut program leaves its chosen experts.
         self.chosen = Storage("chosen experts", max(4 * most * self.most_chosen, 4), Kind.HOST)
+        self.predicted: Storage | None = None  # and those that it predicts for the next layer
+        self.handover: Handover | None = None
         self.host_storages = [self.places, self.tallies, self.chosen]
 
     def shape_for(self, kind: str, rows: int) -> Shape:
         return next(shape for shape in self._smallest_first if shape.kind == kind and shape.rows >= rows)
 
-    def streaming(self, mirrored: bool) -> Self:
+    def streaming(self, misses: Misses, *, predicting: bool) -> Self:
         """The same programs for a device that finds its experts through `places`."""
-
-        def adapt(shape: Shape, needs: ExpertPass) -> ExpertPass:
-            places = self._entries(self.places, 8, needs.layer)
-            if shape.kind == "prompt" or not mirrored:
-                return told(needs, places)
-            live, size = self.window.device("live"), self._experts[needs.layer].slot_bytes
-            return fetching(self._target, needs, places, live, size)
-
         other = copy.copy(self)
-        other.by_shape = {
-            shape: [
-                adapt(shape, command) if isinstance(command, ExpertPass) else command for command in program
-            ]
-            for shape, program in self.by_shape.items()
-        }
+        if predicting and self.following:
+            other.predicted = Storage("predicted experts", 4 * JOB_ROWS * self.most_chosen, Kind.HOST)
+        if misses == "handed over":
+            layers, live = self.model.source.experts, self.window.host("live")
+            other.handover = Handover(layers, self.most_chosen, self.chosen.at(), live)
+            other.host_storages = [*self.host_storages, other.handover.addresses]
+        other.by_shape = self.by_shape | {shape: other._streamed(shape, misses) for shape in self._bodies}
         return other
+
+    def _streamed(self, shape: Shape, misses: Misses) -> list[Command]:
+        body = self._bodies[shape]
+        step = Step(self._target, body.rows, body.live)
+        for command in body.commands:
+            if not isinstance(command, ExpertPass):
+                step.commands.append(command)
+            elif body.prompt:
+                step.commands.append(told(command, self._entries(self.places, 8, command.layer)))
+            else:
+                self._stream_decode(step, command, body.mixed[command.layer], misses)
+        return without_unread(step.commands)
+
+    def _stream_decode(self, step: Step, needs: ExpertPass, mixed: Mixed, misses: Misses) -> None:
+        places, experts = self._entries(self.places, 8, needs.layer), self._experts[needs.layer]
+        if self.predicted and needs.layer in self.following:
+            ids = predict(step, mixed.x, self.model.source.routers[self.following[needs.layer]], needs.chosen)
+            step.commands.append(Copy(self.predicted.at(0, ids.nbytes), ids))
+        if self.handover:
+            self.handover.on_card(step, told(needs, places), mixed, experts)
+        elif misses == "fetched":
+            step.commands.append(fetching(self._target, needs, places, step.live, experts.slot_bytes))
+        else:
+            step.commands.append(told(needs, places))
 
     def _entries(self, storage: Storage, nbytes: int, layer: int) -> Region:
         return storage.at(nbytes * self._firsts[layer], nbytes * self._experts[layer].count)
 
-    def _body(self, shape: Shape) -> list[Command]:
+    def _body(self, shape: Shape) -> Step:
         window, model = self.window, self.model
         step = Step(self._target, shape.rows, window.device("live"), prompt=shape.kind == "prompt")
         step.tallies = {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
@@ -132,7 +158,7 @@ class Programs:
         model.run(step, places, residual, range(model.layer_count))
         if self._experts:
             step.commands.append(Copy(self.tallies.at(), self._tallies.at()))
-        return without_unread(step.commands)
+        return step
 
     def _first_rows(self, rows: int) -> Rows:
         whole = self._residual

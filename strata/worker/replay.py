@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import anyio
 import numpy as np
 
 from strata.experts.store import ExpertStore
 from strata.ops.binding import Binding, Timers
 from strata.ops.program import Command, Copy, ExpertPass, Launch, Lookup, Mark, transfers
+from strata.worker.helper import Helper
 from strata.worker.messages import Timing
 from strata.worker.plan import Plan
 from strata.worker.programs import Shape
@@ -35,7 +37,13 @@ class _Stretch:
     commands: CommandList
     layers: list[int]  # those whose end it signals
     timed: Timed | None
-    stop: "tuple[ExpertPass, _Stretch] | Lookup | None" = None
+    stop: "_Cut | Lookup | None" = None
+
+
+class _Cut(NamedTuple):
+    shape: Shape
+    needs: ExpertPass
+    wave: _Stretch
 
 
 class Replayer:
@@ -49,6 +57,7 @@ class Replayer:
         binding: Binding,
         plan: Plan,
         store: ExpertStore,
+        helper: Helper | None,
         timekeeper: Timekeeper,
         layers: int,
         timeout: float,
@@ -58,10 +67,13 @@ class Replayer:
         self._binding = binding
         self._plan = plan
         self._store = store
+        self._helper = helper
         self._timekeeper = timekeeper
         self._timeout = timeout
         self._events = device.new_events(layers)
         self._chosen = np.frombuffer(binding.view(plan.programs.chosen.at()), "<u4")
+        predicted = plan.programs.predicted
+        self._predicted = np.frombuffer(binding.view(predicted.at()), "<u4") if predicted else None
         self._seconds: dict[tuple[int, ...], float] = {}  # what each flight last took, per row
         # Timed lists are recorded when first wanted, in two sets: one is read while the other runs.
         self._stretches: dict[tuple[Shape, Timing, bool], list[_Stretch]] = {
@@ -89,18 +101,31 @@ class Replayer:
                 await hooks.fill()
             elif stretch.stop:
                 await self._fly(flight, sent, rows, hooks)
-                await self._run_waves(*stretch.stop, rows, hooks)
-                flight, sent = [stretch.stop[1]], 0
+                flight, sent = [stretch.stop.wave], await self._run_waves(stretch.stop, rows, hooks)
         await self._fly(flight, sent, rows, hooks)
 
-    async def _run_waves(self, needs: ExpertPass, wave: _Stretch, rows: int, hooks: Hooks) -> None:
-        """Leaves the last wave unsubmitted, for it to share a submission with what follows."""
+    async def _run_waves(self, cut: _Cut, rows: int, hooks: Hooks) -> bool:
+        """Says whether the last wave was submitted. If not, it shares a submission with what follows."""
+        (shape, needs, wave), decode = cut, cut.shape.kind == "decode"
+        ids, helper = self._chosen[: rows * needs.chosen], self._helper if decode else None
 
         async def run() -> None:
-            await self._fly([wave], 0, rows, hooks)
+            async with anyio.create_task_group() as tasks:
+                if helper:
+                    tasks.start_soon(helper.compute, shape.rows, needs.layer, ids)
+                await self._fly([wave], 0, rows, hooks)
             self._timekeeper.collect()
 
-        await self._store.bring(needs.layer, self._chosen[: rows * needs.chosen], run, hooks.progress)
+        if helper:
+            helper.begin()
+        await self._store.bring(needs.layer, ids, run)
+        following = self._plan.programs.following.get(needs.layer)
+        if decode and self._predicted is not None and following is not None:
+            self._store.expect(following, self._predicted[: len(ids)].reshape(rows, -1))
+        if helper:
+            self._queue.submit([wave.commands])
+            await helper.compute(shape.rows, needs.layer, ids)
+        return helper is not None
 
     async def _fly(self, flight: list[_Stretch], sent: int, rows: int, hooks: Hooks) -> None:
         """Submits all but the first `sent` lists and waits. Each starts with a barrier, so all then end."""
@@ -116,11 +141,12 @@ class Replayer:
             self._events[layers[index]].reset()
             hooks.progress(layers[index])
 
+        may_spin = key in self._seconds and not self._store.reading_ahead  # whose tasks need the loop
         await submission.wait(
             self._timeout,
             progress=[self._events[layer] for layer in layers],
             on_progress=passed,
-            expected=self._seconds[key] * rows if key in self._seconds else None,
+            expected=self._seconds[key] * rows if may_spin else None,
         )
         self._seconds[key] = (time.monotonic() - started) / rows
         for stretch in flight:
@@ -146,7 +172,7 @@ class Replayer:
                 name = f"{shape} up to layer {command.layer}"
                 stretches.append(self._stretch(name, [*program[start:end], tell], timing))
                 name = f"{shape}, experts of layer {command.layer}"
-                stretches[-1].stop = command, self._stretch(name, [command], timing)
+                stretches[-1].stop = _Cut(shape, command, self._stretch(name, [command], timing))
                 start = end + 1
         return [*stretches, self._stretch(str(shape), program[start:], timing)]
 

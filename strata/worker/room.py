@@ -15,6 +15,7 @@ _HEADROOM_BESIDE_CARD = 4096 * _MIB
 _HEADROOM_ON_CPU = 1024 * _MIB
 # What no plan lists: two Python processes, the driver with its compiler, and the recorded windows.
 _PROCESS_BYTES = 640 * _MIB
+_HELPER_BYTES = 256 * _MIB  # the CPU as a second device: its runtime and its buffers
 _BYTES_PER_WORD = 1024  # of the tokenizer, for each entry of the vocabulary
 _NGRAM_CACHE_BYTES = 98 * _MIB
 
@@ -26,9 +27,10 @@ class Ram(NamedTuple):
     available: int
 
 
-def own_bytes(vocab_size: int, has_ngrams: bool) -> int:
+def own_bytes(vocab_size: int, has_ngrams: bool, may_help: bool = False) -> int:
     """The part of a cap on RAM that goes to the processes themselves."""
-    return _PROCESS_BYTES + _BYTES_PER_WORD * vocab_size + _NGRAM_CACHE_BYTES * has_ngrams
+    optional = _NGRAM_CACHE_BYTES * has_ngrams + _HELPER_BYTES * may_help
+    return _PROCESS_BYTES + _BYTES_PER_WORD * vocab_size + optional
 
 
 def find_room(info: DeviceInfo, load: Load, ram: Ram, own: int) -> Room:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, Self
 
 from strata._types import WindowTiming
@@ -11,12 +12,13 @@ from strata.models.architecture import Architecture
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.products import pack_kernel
-from strata.ops.program import Launch, transfers
+from strata.ops.program import kernels_of
 from strata.ops.records import JOB_ROWS
 from strata.ops.residency import FetchTally
 from strata.ops.stopwatch import copy_rate
 from strata.weights.direct import DirectReader
 from strata.worker.exchange import Exchange
+from strata.worker.helper import Helper
 from strata.worker.loading import load_weights
 from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Ready, Window, successor
 from strata.worker.ngrams import NgramFeed
@@ -49,6 +51,7 @@ class Runner:
         plan: Plan,
         binding: Binding,
         store: ExpertStore,
+        helper: Helper | None,
     ) -> None:
         self.plan = plan
         self.binding = binding
@@ -69,7 +72,7 @@ class Runner:
         self._kv_fetches = FetchTally(model.source.kv_fetches, binding.view)
         self._timekeeper = Timekeeper(device.clock)
         self._replayer = Replayer(
-            device, binding, plan, store, self._timekeeper, model.layer_count, load.window_timeout
+            device, binding, plan, store, helper, self._timekeeper, model.layer_count, load.window_timeout
         )
         self._ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None
         self._lookups = {
@@ -89,15 +92,13 @@ class Runner:
         reader: DirectReader,
         report: Callable[[Loading], None],
         room: Room,
+        open_cpu: Callable[[], Device],
     ) -> Self:
         kernels = Kernels(device)
         sound = False
         while not sound:  # each turn that fails has set a fast source aside
             plan = make_plan(model, load, kernels.target, room)
-            commands = (
-                command for program in plan.programs.by_shape.values() for command in transfers(program)
-            )
-            needed = [pack_kernel(kernels.target), *(c.kernel for c in commands if isinstance(c, Launch))]
+            needed = [pack_kernel(kernels.target), *kernels_of(chain(*plan.programs.by_shape.values()))]
             sound = await build_and_vet(
                 device,
                 kernels,
@@ -108,8 +109,12 @@ class Runner:
 
         binding = Binding(device, kernels, plan.layout)
         uploader = Uploader(device, kernels, reader, load.window_timeout)
-        store = await load_weights(model, load, plan, device, binding, uploader, report)
-        return cls(model, load, device, reader, kernels, plan, binding, store)
+        helper = None
+        if plan.programs.handover:
+            helper = Helper(open_cpu(), plan, binding, reader, load.window_timeout)
+            await helper.build(lambda *counts: report(Loading("kernels", *counts)))
+        store = await load_weights(model, load, plan, device, binding, uploader, helper, report)
+        return cls(model, load, device, reader, kernels, plan, binding, store, helper)
 
     async def run(
         self, window: Window, progress: Callable[[int], None], launched: Callable[[], None] = lambda: None
@@ -179,8 +184,8 @@ class Runner:
         if ran <= self._shapes_run:
             return []
         self._shapes_run |= ran
-        commands = (command for shape in ran for command in transfers(self.plan.programs.by_shape[shape]))
-        return sorted({command.kernel.label for command in commands if isinstance(command, Launch)})
+        programs = self.plan.programs.by_shape
+        return sorted({kernel.label for shape in ran for kernel in kernels_of(programs[shape])})
 
     def _timing(self, window: Window) -> WindowTiming | None:
         if not window.timing:

@@ -9,7 +9,7 @@ import numpy.typing as npt
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.layout import Layout
-from strata.ops.program import Copy, KernelId, Kind, Launch, Storage, storages
+from strata.ops.program import Copy, KernelId, Kind, Storage, kernels_of, storages
 from strata.ops.step import Rows, Step
 from strata.ops.trials import Trial
 from strata.ze.device import Device
@@ -69,7 +69,7 @@ async def _try(device: Device, kernels: Kernels, kernel: KernelId, timeout: floa
 
 
 async def _run(device: Device, kernels: Kernels, step: Step, results: list[Rows], timeout: float) -> _Results:
-    await kernels.build(command.kernel for command in step.commands if isinstance(command, Launch))
+    await kernels.build(kernels_of(step.commands))
     given = [storage for storage in storages(step.commands) if storage.contents]
     uploads = [Copy(storage.at(), Storage("trial", storage.nbytes, Kind.HOST).at()) for storage in given]
     downloads = [Copy(Storage("trial", rows.floats.nbytes, Kind.HOST).at(), rows.floats) for rows in results]

@@ -11,7 +11,7 @@ from strata.ze import bindings as ze
 from strata.ze.adapter import Adapter
 from strata.ze.api import new
 from strata.ze.events import Event, EventPool, Timer
-from strata.ze.memory import Buffer, HostBuffer, map_pages, view_of
+from strata.ze.memory import Buffer, HostBuffer, map_pages, round_up, view_of
 from strata.ze.module import LARGE_REGISTERS, Module
 from strata.ze.queue import Queue
 
@@ -75,6 +75,13 @@ class Device:
         self._keep(buffer)
         return buffer
 
+    def share(self, buffer: Buffer) -> HostBuffer:
+        """Lets this device reach another's `alloc_host`, which must outlive every use."""
+        assert isinstance(buffer, HostBuffer)
+        self._import(buffer.address, round_up(buffer.nbytes, mmap.PAGESIZE))
+        self._keep(shared := HostBuffer(buffer.address, buffer.view, buffer.name, buffer.direct_io))
+        return shared
+
     def free(self, buffer: Buffer) -> None:
         """Release an allocation that nothing in flight uses. Lists that name it become invalid."""
         if buffer not in self._buffers:
@@ -125,20 +132,22 @@ class Device:
 
     def _import_pages(self, nbytes: int, name: str) -> HostBuffer | None:
         """O_DIRECT cannot pin the driver's own host memory, but it can pin ours."""
-        api = self._api
         try:
             address, pages = map_pages(nbytes)
         except OSError as error:
             raise DeviceError(f"cannot map {nbytes} bytes for {name!r}: {error.strerror}") from None
-        mapping = new(ze.ze_external_memmap_sysmem_ext_desc_t, pSystemMemory=address, size=pages.nbytes)
-        desc = new(ze.ze_host_mem_alloc_desc_t, pNext=ctypes.addressof(mapping))
         try:
-            api.create(api.zeMemAllocHost, self._context, desc, pages.nbytes, mmap.PAGESIZE)
+            self._import(address, pages.nbytes)
         except DeviceError as error:
-            api.raise_if_lost()
+            self._api.raise_if_lost()
             _log.warning("the driver will not import %r, so direct reads cannot use it: %s", name, error)
             return None
         return HostBuffer(address, pages[:nbytes], name, direct_io=True)
+
+    def _import(self, address: int, nbytes: int) -> None:
+        mapping = new(ze.ze_external_memmap_sysmem_ext_desc_t, pSystemMemory=address, size=nbytes)
+        desc = new(ze.ze_host_mem_alloc_desc_t, pNext=ctypes.addressof(mapping))
+        self._api.create(self._api.zeMemAllocHost, self._context, desc, nbytes, mmap.PAGESIZE)
 
     def _check_size(self, nbytes: int, name: str) -> None:
         # Intel's driver accepts an oversized import, then copies wrong bytes.

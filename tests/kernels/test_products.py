@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from strata.ops.catalogue import WEIGHT_TYPES
+from strata.ops.catalogue import WEIGHT_TYPES, Target
 from strata.ops.products import embed, project, project_gated
 from strata.ops.records import ROW
 from strata.ops.routing import route, run_experts
@@ -13,7 +13,7 @@ from strata.ops.weights import Experts
 from strata.weights.types import BY_NAME
 from tests.support.blocks import meaning, with_factors
 from tests.support.devices import DEVICES
-from tests.support.rig import error, given, given_rows, unoptimised_rig
+from tests.support.rig import Rig, error, given, given_rows, unoptimised_rig
 
 FLOAT32 = 1e-5  # what rounding in float32 explains
 EIGHT_BITS = 0.015  # normal values, rounded to 8 bits in spans of 32, move by about 0.005
@@ -47,6 +47,19 @@ async def test_products_at_awkward_sizes(rig, rng, name):
         x, values = rig.as_input(step, exact_in_8_bits(rng, rows, slab.columns))
         (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
         assert error(y[:live], values[:live] @ meaning(data, name).T) < FLOAT32
+
+
+@pytest.mark.parametrize("name", WEIGHT_TYPES)
+async def test_the_cpu_reads_weights_that_were_packed_for_a_card(tmp_path, rng, name):
+    rig = Rig("cpu", tmp_path, beside_card=True)
+    assert rig.target.packing_quirks(name) == Target("gpu", 32).packing_quirks(name)
+    for outputs, blocks, rows, live in [(83, 19, 1, 1), (277, 3, 8, 5)]:
+        slab, data = rig.slab(rng, name, outputs, width_of(name, blocks))
+        step = rig.step(rows, live)
+        x, values = rig.as_input(step, exact_in_8_bits(rng, rows, slab.columns))
+        (y,) = await rig.run(step, *project(step, x, rig.matrix(slab)))
+        assert error(y[:live], values[:live] @ meaning(data, name).T) < FLOAT32
+    rig.close()
 
 
 @pytest.mark.parametrize("name", [name for name in WEIGHT_TYPES if BY_NAME[name].block_weights > 1])

@@ -10,7 +10,7 @@ from strata.models.registry import describe
 from strata.models.settings import Settings
 from strata.weights.direct import DirectReader
 from strata.weights.model_file import open_model
-from strata.worker.messages import Load, Sampler
+from strata.worker.messages import PAGE_TOKENS, Load, Pick, Sampler, Span, Window
 from strata.worker.plan import Room
 from strata.worker.runner import Runner
 
@@ -18,8 +18,8 @@ CONTEXT = 512
 
 
 class Local:
-    def __init__(self, runner, device):
-        self.runner, self.device, self.plan = runner, device, runner.plan
+    def __init__(self, runner, device, cpu):
+        self.runner, self.device, self.cpu, self.plan = runner, device, cpu, runner.plan
         self.traffic = {True: [], False: []}  # of prompt chunks, and of decode steps
 
     async def answer(self, prompt, count, **sampling):
@@ -33,6 +33,17 @@ class Local:
             choices += scheduler.record(window, picked.choices).generated
         return choices
 
+    async def decode(self, prompt, texts):
+        """The choices that follow each token of `texts`, one window each, after a prompt of one chunk."""
+        pages, start, choices = list(range(CONTEXT // PAGE_TOKENS)), 0, []
+        for tokens in [prompt, *texts]:
+            picks = [Pick(row, Sampler(top_logprobs=5)) for row in range(len(tokens)) if start]
+            window = Window(not start, [Span(0, start, tokens, 0, pages)], picks)
+            picked = self.runner.conclude(await self.runner.run(window, lambda _: None))
+            self.traffic[window.prompt].append(picked.traffic)
+            choices, start = choices + picked.choices, start + len(tokens)
+        return choices
+
     def total(self, field, prompt=False):
         return sum(getattr(traffic, field) for traffic in self.traffic[prompt])
 
@@ -44,10 +55,12 @@ async def local_runner(path, device_name, *, mirror=0, **fields):
     largest = max(experts.slot_bytes for experts in model.source.experts)
     load = Load(str(path), device_name, None, CONTEXT, None, None, 60.0)
     load = msgspec.structs.replace(load, stream_experts=mirror > 0, mirror_bytes=mirror * largest, **fields)
-    device = open_device(device_name)
+    device, cpu = open_device(device_name), open_device("cpu")
     room = Room(device.info.name, 8 << 30, device.info.max_alloc_bytes, 8 << 30)
     try:
         with DirectReader() as reader:
-            yield Local(await Runner.load(model, load, device, reader, lambda _: None, room), device)
+            runner = await Runner.load(model, load, device, reader, lambda _: None, room, lambda: cpu)
+            yield Local(runner, device, cpu)
     finally:
+        cpu.close()
         device.close()

@@ -12,7 +12,7 @@ from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.layout import Layout
 from strata.ops.products import pack_kernel
-from strata.ops.program import Copy, Kind, Launch, Storage, storages, transfers
+from strata.ops.program import Copy, Kind, Storage, kernels_of, storages
 from strata.ops.rowwise import norm
 from strata.ops.step import Rows, Step, given
 from strata.ops.weights import Matrix, Slab
@@ -52,9 +52,9 @@ def unoptimised_rig(devices):
 
 
 class Rig:
-    def __init__(self, spec, folder):
+    def __init__(self, spec, folder, *, beside_card=False):
         self.device = open_device(spec)
-        self.kernels = Kernels(self.device)
+        self.kernels = Kernels(self.device, beside_card=beside_card)
         self.target = self.kernels.target
         self._reader = DirectReader(deadline=DEADLINE)
         self._uploader = Uploader(self.device, self.kernels, self._reader, DEADLINE)
@@ -107,8 +107,7 @@ class Rig:
 
     async def bind(self, commands, others=()):
         """Scratch memory starts as NaN, so whatever is read must have been written."""
-        launches = (command for command in transfers(commands) if isinstance(command, Launch))
-        await self.kernels.build([pack_kernel(self.target), *(launch.kernel for launch in launches)])
+        await self.kernels.build([pack_kernel(self.target), *kernels_of(commands)])
         binding = Binding(self.device, self.kernels, Layout([commands], others, 1 << 30))
         poison = self.device.compute.new_list("poison")
         for storage in storages(commands):

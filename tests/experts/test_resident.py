@@ -1,0 +1,94 @@
+"""Misses that the CPU computes beside a card."""
+
+import random
+
+import numpy as np
+import pytest
+
+import strata
+from strata.models.registry import describe
+from strata.models.settings import Settings
+from strata.ops.catalogue import Target
+from strata.weights.model_file import open_model
+from strata.worker import misses
+from strata.worker.messages import Load
+from strata.worker.plan import Room, make_plan
+from tests.support import hollow_files, tiny_model
+from tests.support.answers import greedy
+from tests.support.devices import CARDS
+from tests.support.local_runner import local_runner
+
+CARD = CARDS[-1]
+EXPERTS = tiny_model.LAYERS * tiny_model.EXPERTS
+TEXT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=60)
+PROMPT, WINDOWS = TEXT[:30], [*([token] for token in TEXT[30:47]), TEXT[47:55], TEXT[55:]]
+
+
+@pytest.fixture(scope="module", params=["Q8_0", "F16"])
+def path(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("resident") / "model.gguf"
+    return tiny_model.write(path, "granitemoe", quant=request.param)
+
+
+@pytest.mark.parametrize(
+    ("slots", "mirror", "options"),
+    [
+        (1, 1, {}),
+        (4, 5, {"adapt_every": 1}),
+        (4, EXPERTS, {"adapt_every": 0}),
+        (8, EXPERTS, {"adapt_every": 1}),
+    ],
+)
+async def test_the_cpus_results_differ_by_rounding_only(path, slots, mirror, options):
+    async with local_runner(path, CARD) as local:
+        wanted = await local.decode(PROMPT, WINDOWS)
+    options = {"expert_cache": slots, "mirror": mirror, "resident_experts": True, **options}
+    async with local_runner(path, CARD, **options) as local:
+        found = await local.decode(PROMPT, WINDOWS)
+    assert [choice.token for choice in found] == [choice.token for choice in wanted]
+    logprobs = [[[logprob for _, logprob in choice.top] for choice in run] for run in (found, wanted)]
+    assert np.allclose(*logprobs, rtol=0, atol=0.01)
+    assert local.total("ram") + local.total("disk") > 0
+    if not options.get("adapt_every"):
+        assert local.total("link_bytes") == 0
+
+
+def test_the_cpu_is_chosen_on_a_narrow_link(tmp_path):
+    first, _ = hollow_files.write(tmp_path, hollow_files.RELEASES["Coder"])
+    load, room = Load("", "", None, 64, 64, 3072, 60.0), Room("card", 15 << 30, 4 << 30, 40 << 30)
+    plan = make_plan(describe(open_model(first), Settings()), load, Target("gpu", 32, 8), room)
+    rates = [(55, 200), (20, 25), (3, 3), (3, 10), (6, 40)]  # GB/s of the link and of the CPU
+    assert [misses.cpu_gain(plan, link * 1e9, cpu * 1e9) > 0 for link, cpu in rates] == [0, 0, 0, 1, 1]
+
+
+async def test_the_rates_are_measured_and_the_cpu_opened_only_if_it_could_win(path, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    async with local_runner(path, CARD, expert_cache=4, mirror=EXPERTS) as local:
+        assert not await misses.cpu_is_faster(local.plan, local.device, pytest.fail)
+        monkeypatch.setattr(misses, "cpu_gain", lambda plan, link, cpu: min(link, cpu))
+        assert await misses.cpu_is_faster(local.plan, local.device, lambda: local.cpu)
+    assert "GB/s, and the CPU computes" in caplog.text
+
+
+async def test_the_option_reaches_the_plan_and_the_cpu(path):
+    async with strata.Engine.open(
+        path, device=CARD, expert_cache=4, resident_experts=True, adapt_every=0
+    ) as engine:
+        assert "which the CPU computes" in str(engine.info.memory)
+        _, done = await greedy(engine, PROMPT, 4)
+    assert done.decode_traffic.ram > 0 == done.decode_traffic.link_bytes
+
+
+async def test_it_needs_a_card_and_a_mirror(path, caplog, monkeypatch):
+    with pytest.raises(strata.OptionError, match="leave one out"):
+        await strata.Engine.plan(path, resident_experts=True, stream_experts=False)
+    options = {"expert_cache": 4, "resident_experts": True}
+    assert not (await strata.Engine.plan(path, device="cpu", **options)).resident_experts
+    assert "the CPU is the only device" in caplog.text
+    monkeypatch.setenv("STRATA_MIRROR_MIB", "0")
+    plan = await strata.Engine.plan(path, device=CARD, **options)
+    assert (plan.mirror_slots, plan.resident_experts) == (0, False)
+    assert "no room for a mirror" in caplog.text
+    monkeypatch.setenv("STRATA_MIRROR_MIB", "4G")
+    with pytest.raises(strata.OptionError, match="STRATA_MIRROR_MIB must be a whole number"):
+        await strata.Engine.plan(path)
