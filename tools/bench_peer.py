@@ -4,6 +4,7 @@ On the CPU they take turns, and a server's start, memory and idle load follow. O
 """
 
 import argparse
+import asyncio
 import json
 import os
 import re
@@ -15,10 +16,14 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
+from strata.bridge.select import open_device
 from strata.cli.profile import step_line
+from strata.cli.traffic import traffic_line
 from strata.models.registry import describe
 from strata.models.settings import Settings
+from strata.ops.stopwatch import link_rate
 from strata.weights.model_file import open_model
+from tools.processes import family, status_bytes
 
 _SCRIPTS = Path(sys.executable).parent
 _TIMEOUT = 1800  # seconds for one command
@@ -69,11 +74,13 @@ def _compare(bench: Path, model: Path, threads: int, rounds: int) -> None:
 
 def _compare_on_card(model: Path, options: argparse.Namespace) -> None:
     depths = ",".join(map(str, dict.fromkeys([0, options.depth])))
+    peer_flags, our_flags = _sharing(model, options.share) if options.share < 1 else ([], [])
     runs = json.loads(
         _output(
             *(options.llama_bench, "-m", model, "-ngl", 99, "-fa", 1, "-r", options.rounds, "-o", "json"),
             *("-p", options.prompt, "-n", _CARD_GENERATE, "-d", depths),
             *("-b", max(_CARD_BATCHES), "-ub", ",".join(map(str, _CARD_BATCHES))),
+            *peer_flags,
         )
     )
     report = json.loads(
@@ -81,11 +88,16 @@ def _compare_on_card(model: Path, options: argparse.Namespace) -> None:
             *(*_STRATA, "bench", model, "--device", options.device, "--repeats", options.rounds, "--json"),
             *("--prompt", options.prompt, "--generate", _CARD_GENERATE, "--depth", depths),
             *("--prefill", options.prefill),
+            *our_flags,
         )
     )
     print(f"{model.name}: Strata on {report['device']}, llama.cpp on {runs[0]['gpu_info'] or 'the CPU'}")
     if report["expert_slots"] < report["experts"]:
-        print(f"  only {report['expert_slots']} of {report['experts']} experts fit on the card")
+        print(f"  only {report['expert_slots']} of {report['experts']} experts are on the card")
+        link = asyncio.run(link_rate(open_device(options.device)))
+        for test in report["tests"]:
+            share = test["link_bytes_per_second"] / link
+            print(f"  {traffic_line(test['test'], test)}; {share:.0%} of the link's {link / 1e9:.1f} GB/s")
     for test in report["tests"]:
         peer = max((run for run in runs if _name_of(run) == test["test"]), key=lambda run: run["avg_ts"])
         ours = test["tokens_per_second"]
@@ -98,22 +110,17 @@ def _compare_on_card(model: Path, options: argparse.Namespace) -> None:
             print(f"  {step_line(test['test'], test['step'])}")
 
 
+def _sharing(model: Path, share: float) -> tuple[list[object], list[object]]:
+    """Each engine's flags for keeping that share of the experts in VRAM, and the rest in RAM."""
+    layers = describe(open_model(model), Settings()).source.experts
+    in_ram, slots = round((1 - share) * len(layers)), round(share * sum(layer.count for layer in layers))
+    return ["-ncmoe", in_ram, "-t", len(os.sched_getaffinity(0))], ["--expert-cache", slots]
+
+
 def _name_of(run: dict[str, Any]) -> str:
     """A test of llama-bench, as `strata bench` names it."""
     name = f"pp{run['n_prompt']}" if run["n_prompt"] else f"tg{run['n_gen']}"
     return f"{name} @ d{run['n_depth']}" if run["n_depth"] else name
-
-
-def _family(pid: int) -> list[Path]:
-    children = (path.read_text().split() for path in Path(f"/proc/{pid}/task").glob("*/children"))
-    return [
-        Path(f"/proc/{pid}"),
-        *(member for some in children for child in some for member in _family(int(child))),
-    ]
-
-
-def _peak_bytes(process: Path) -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0])
 
 
 def _cpu_seconds(process: Path) -> float:
@@ -143,11 +150,11 @@ def _serve(model: Path, threads: int) -> None:
             print(f"  ready after {time.monotonic() - started:.1f} s")
             _fill_context(url)
             time.sleep(1)
-            processes = _family(server.pid)[1:]
+            processes = family(server.pid)[1:]
             before = sum(map(_cpu_seconds, processes))
             time.sleep(_IDLE_SECONDS)
             print(f"  idle for {_IDLE_SECONDS} s: {sum(map(_cpu_seconds, processes)) - before:.2f} s of CPU")
-            peak = sum(map(_peak_bytes, processes))
+            peak = sum(status_bytes(process, "VmHWM") for process in processes)
         finally:
             server.terminate()
     kept = describe(open_model(model), Settings(_CONTEXT)).source.kv
@@ -172,6 +179,7 @@ def main() -> None:
             on_card.add_argument(
                 "--depth", type=int, default=32768, help="of the second decode test; 0 skips it"
             ),
+            on_card.add_argument("--share", type=float, default=1.0, help="of the experts that are in VRAM"),
             on_card.add_argument("--prefill", default="auto", help="Strata's tokens per chunk"),
         ],
     }

@@ -64,3 +64,9 @@ async def copy_rate(device: Device, kernels: Kernels) -> float:
     if quickest < _BRIEF_SECONDS:
         quickest = min([await seconds(device, kernels, way * _PASSES) for way in ways]) / _PASSES
     return 2 * _COPY_BYTES / quickest
+
+
+async def link_rate(card: Device) -> float:
+    """Bytes a second from host memory to the card's."""
+    target, source = (Storage("link trial", _NOISE_BYTES, kind).at() for kind in (Kind.STATE, Kind.HOST))
+    return _NOISE_BYTES / await seconds(card, Kernels(card), [Copy(target, source)])

@@ -86,7 +86,13 @@ class DirectReader:
             raise ValueError(f"the buffer must be page-aligned and hold {size} bytes")
         skip = offset % ALIGNMENT
         start, needed = offset - skip, skip + nbytes
-        await self._run(path, start + needed, lambda file: _read_at_least(file, start, needed, into[:size]))
+
+        def read(file: io.FileIO) -> None:
+            _read_at_least(file, start, needed, into[:size])
+            if self._warning.locked():  # without O_DIRECT, experts would crowd other files out of the cache
+                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+
+        await self._run(path, start + needed, read)
         return skip
 
     async def gather(

@@ -8,7 +8,6 @@ from strata._errors import DeviceError
 from strata.ops import stopwatch
 from strata.ops.kernels import Kernels
 from strata.ops.products import project
-from strata.ops.program import Copy, Kind, Storage
 from strata.ops.step import Step, given
 from strata.ops.weights import Experts, Matrix
 from strata.worker.plan import Plan
@@ -16,7 +15,6 @@ from strata.ze.device import Device
 
 _log = logging.getLogger(__name__)
 
-_LINK_BYTES = 16 << 20
 _CPU_BYTES = 128 << 20  # more than caches hold
 # What a layer loses to stopping the card's list for the host, and to waking the CPU's threads.
 _CUT_SECONDS, _HANDOVER_SECONDS = 150e-6, 150e-6
@@ -32,7 +30,7 @@ def cpu_gain(plan: Plan, link_rate: float, cpu_rate: float) -> float:
 
 async def cpu_is_faster(plan: Plan, card: Device, open_cpu: Callable[[], Device]) -> bool:
     """The CPU is opened only if a fast one could win."""
-    link = await _link_rate(card)
+    link = await stopwatch.link_rate(card)
     if cpu_gain(plan, link, float("inf")) <= 0:
         return False
     try:
@@ -47,11 +45,6 @@ async def cpu_is_faster(plan: Plan, card: Device, open_cpu: Callable[[], Device]
 def _typical(plan: Plan) -> Experts:
     layers = sorted(plan.programs.model.source.experts, key=lambda experts: experts.slot_bytes)
     return layers[len(layers) // 2]
-
-
-async def _link_rate(card: Device) -> float:
-    target, source = (Storage("link trial", _LINK_BYTES, kind).at() for kind in (Kind.STATE, Kind.HOST))
-    return _LINK_BYTES / await stopwatch.seconds(card, Kernels(card), [Copy(target, source)])
 
 
 async def _cpu_rate(cpu: Device, experts: Experts) -> float:

@@ -75,8 +75,11 @@ async def test_a_refusal_on_opening_is_said_once(path, monkeypatch, caplog):
     def refuse(*_):
         raise OSError(errno.EINVAL, "Invalid argument")
 
+    advice = set()
     monkeypatch.setattr(fcntl, "fcntl", refuse)
+    monkeypatch.setattr(os, "posix_fadvise", lambda *given: advice.add(given[-1]))
     await assert_reads_match(path)
+    assert advice == {os.POSIX_FADV_DONTNEED}
     assert caplog.messages == [f"the file system refuses O_DIRECT for {path}; reading it normally"]
 
 

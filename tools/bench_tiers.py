@@ -1,0 +1,118 @@
+"""A model under memory caps: how fast it loads and streams beside the disk's own rate, and what it holds.
+
+python -m tools.bench_tiers MODEL [--prompt N] [--generate N] [flags of strata-serve]
+"""
+
+import argparse
+import asyncio
+import ctypes
+import mmap
+import os
+import random
+import shutil
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import strata
+from strata.cli.arguments import engine_options, parse_serve
+from strata.cli.traffic import traffic_lines, traffic_stats
+from strata.ze.memory import map_pages
+from tools.processes import family, status_bytes
+
+_MIB = 1 << 20
+_TRIAL_BYTES = 4 << 30
+_TRIALS = [(4, 8 * _MIB), (8, _MIB), (16, _MIB)]  # threads, and bytes in a read
+
+
+def _disk_rate(path: Path, threads: int, size: int, start: int) -> float:
+    """By plain O_DIRECT reads, with none of Strata's reader."""
+    offsets = range(start, min(start + _TRIAL_BYTES, path.stat().st_size - size), size)
+    file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+
+    def read(thread: int) -> int:
+        _, pages = map_pages(size)
+        return sum(os.preadv(file, [pages], offset) for offset in offsets[thread::threads])
+
+    began = time.monotonic()
+    with ThreadPoolExecutor(threads) as pool:
+        nbytes = sum(pool.map(read, range(threads)))
+    os.close(file)
+    return nbytes / (time.monotonic() - began)
+
+
+def _cached_bytes(path: Path) -> int:
+    with path.open("rb") as file:
+        pages = np.memmap(file, mode="r")
+    resident = np.zeros(-(-pages.nbytes // mmap.PAGESIZE), np.uint8)
+    ctypes.CDLL(None).mincore(pages.ctypes, ctypes.c_size_t(pages.nbytes), resident.ctypes)
+    return int(np.count_nonzero(resident & 1)) * mmap.PAGESIZE
+
+
+def _held() -> str:
+    ram = sum(status_bytes(process, "VmRSS") for process in family(os.getpid()))
+    if not shutil.which("nvidia-smi"):
+        return f"RAM {ram / _MIB:,.0f} MiB"
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"]
+    return f"RAM {ram / _MIB:,.0f} MiB, VRAM {subprocess.check_output(query, text=True, timeout=60).strip()}"
+
+
+async def _run(path: Path, options: dict[str, Any], prompt: int, generate: int, disk: float) -> None:
+    def beside_disk(nbytes: int, seconds: float) -> str:
+        rate = nbytes / seconds
+        return f"{nbytes / 1e9:.1f} GB at {rate / 1e9:.2f} GB/s, {rate / disk:.0%} of the disk's"
+
+    loading: list[tuple[float, int]] = []
+
+    def note(progress: strata.LoadProgress) -> None:
+        if progress.stage == "weights":
+            loading.append((time.monotonic(), progress.done))
+
+    async with strata.Engine.open(path, on_progress=note, expert_profile_save=False, **options) as engine:
+        print(engine.info.memory)
+        print(f"loading: {beside_disk(loading[-1][1], loading[-1][0] - loading[0][0])}; {_held()}")
+        ids = random.Random(0).choices(range(engine.info.vocab_size), k=prompt)
+        # At this temperature the output is random ids too.
+        events = engine.generate(ids, max_tokens=generate + 1, temperature=100, seed=0, ignore_eos=True)
+        count = 0
+        async for event in events:
+            if isinstance(event, strata.Token):
+                if count % max(1, generate // 4) == 0:
+                    print(f"after {count} decode steps: {_held()}")
+                count += 1
+        peak = sum(status_bytes(process, "VmHWM") for process in family(os.getpid()))
+    assert isinstance(event, strata.Done)
+    print(f"peak RAM {peak / _MIB:,.0f} MiB; {_cached_bytes(path) / _MIB:,.0f} MiB of the file is cached")
+    streamed = event.traffic.disk_bytes - event.decode_traffic.disk_bytes
+    stalled = event.traffic.stalled_seconds - event.decode_traffic.stalled_seconds
+    print(
+        f"prompt: {prompt / event.prompt_seconds:.1f} tokens/s; {beside_disk(streamed, event.prompt_seconds)}"
+    )
+    print(f"  {stalled:.1f} of its {event.prompt_seconds:.1f} s waiting for experts")
+    print(f"decode: {generate / event.decode_seconds:.2f} tokens/s")
+    for line in traffic_lines(traffic_stats([event.decode_traffic], event.decode_seconds)):
+        print(f"  {line}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--prompt", type=int, default=4096)
+    parser.add_argument("--generate", type=int, default=256)
+    arguments, flags = parser.parse_known_args()
+    path, options = arguments.model, engine_options(parse_serve(flags))
+    with path.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    stride = path.stat().st_size // len(_TRIALS) // _MIB * _MIB  # so that no cache below serves a later trial
+    disk = max(_disk_rate(path, *trial, index * stride) for index, trial in enumerate(_TRIALS))
+    print(f"the disk reads {disk / 1e9:.2f} GB/s with O_DIRECT")
+    asyncio.run(_run(path, options, arguments.prompt, arguments.generate, disk))
+
+
+if __name__ == "__main__":
+    main()
