@@ -5,23 +5,40 @@
 
 enum { LONE_LAST = 1, TWO_BIT_RUNS = 2, WIDE = 4 };  // strata/ops/catalogue.py says which types have these
 
+#ifdef CPU
+typedef uint16 Words;
+#else
+typedef uint Words;
+#endif
+
 // Exchanges the bits of `mask` with those `distance` above them.
-INLINE uint swap_bits(uint w, uint mask, uint distance) {
-    uint differing = (w ^ w >> distance) & mask;
+INLINE Words swap_bits(Words w, uint mask, uint distance) {
+    Words differing = (w ^ w >> distance) & mask;
     return w ^ differing ^ differing << distance;
 }
 
-// Transposes 4 x 4 fields of two bits, after which a shift and a mask give four neighbours as bytes.
-INLINE uint transpose_pairs(uint w) { return swap_bits(swap_bits(w, 0x00cc00cc, 6), 0x0000f0f0, 12); }
+// Runs of two bits are transposed 4 x 4, after which a shift and a mask give four neighbours as bytes.
+INLINE Words in_order(Words w, uint quirks) {
+    return quirks & TWO_BIT_RUNS ? swap_bits(swap_bits(w, 0x00cc00cc, 6), 0x0000f0f0, 12) : w;
+}
+
+#ifdef CPU
+#include "pack_cpu.h"
+#endif
 
 // Sizes count 16-bit units, the alignment of a block in the file. A block of odd size has a lone
 // fp16 field, at its start or, with LONE_LAST, at its end. Rows past `rows` become zeros.
 TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restrict source, uint rows,
                       uint blocks, uint block_size, uint quirks) {
-    uint words = block_size / 2, lone = block_size % 2, lone_last = quirks & LONE_LAST;
+    uint lone = block_size % 2;
     ulong tile_start = (ulong)GRID(0) * TILE * blocks * block_size;
     global ushort *lones = packed + tile_start;
     global uint *interleaved = (global uint *)(lones + lone * blocks * TILE);
+#ifdef CPU
+    pack_tile(lones, (global LooseLine *)interleaved, source + tile_start, rows - GRID(0) * TILE, blocks,
+              block_size, quirks);
+#else
+    uint words = block_size / 2, lone_last = quirks & LONE_LAST;
     for (uint item = MEMBER; item < blocks * TILE; item += TEAM) {
         uint block = item / TILE, row = item % TILE;
         bool present = GRID(0) * TILE + row < rows;
@@ -33,8 +50,8 @@ TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restr
         uint wide = quirks & WIDE ? words / 4 * 4 : 0;
         for (uint i = 0; i < words; i++) {
             uint w = (in[2 * i] | (uint)in[2 * i + 1] << 16) & keep;
-            out[i < wide ? (i / 4 * TILE + row) * 4 + i % 4 : i * TILE + row] =
-                quirks & TWO_BIT_RUNS ? transpose_pairs(w) : w;
+            out[i < wide ? (i / 4 * TILE + row) * 4 + i % 4 : i * TILE + row] = in_order(w, quirks);
         }
     }
+#endif
 }
