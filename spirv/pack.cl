@@ -1,4 +1,4 @@
-// Rearranges rows as a GGUF holds them into tiles (see weights.h). Grid: (tiles).
+// Rearranges rows as a GGUF holds them into tiles (see weights.h).
 #include "device.h"
 
 #define TILE 16
@@ -28,15 +28,15 @@ INLINE Words in_order(Words w, uint quirks) {
 
 // Sizes count 16-bit units, the alignment of a block in the file. A block of odd size has a lone
 // fp16 field, at its start or, with LONE_LAST, at its end. Rows past `rows` become zeros.
-TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restrict source, uint rows,
+INLINE void pack_tile(global ushort *restrict packed, global const ushort *restrict source, uint rows,
                       uint blocks, uint block_size, uint quirks) {
     uint lone = block_size % 2;
     ulong tile_start = (ulong)GRID(0) * TILE * blocks * block_size;
     global ushort *lones = packed + tile_start;
     global uint *interleaved = (global uint *)(lones + lone * blocks * TILE);
 #ifdef CPU
-    pack_tile(lones, (global LooseLine *)interleaved, source + tile_start, rows - GRID(0) * TILE, blocks,
-              block_size, quirks);
+    pack_lines(lones, (global LooseLine *)interleaved, source + tile_start, rows - GRID(0) * TILE, blocks,
+               block_size, quirks);
 #else
     uint words = block_size / 2, lone_last = quirks & LONE_LAST;
     for (uint item = MEMBER; item < blocks * TILE; item += TEAM) {
@@ -54,4 +54,17 @@ TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restr
         }
     }
 #endif
+}
+
+// Grid: (tiles).
+TEAM_KERNEL void pack(global ushort *restrict packed, global const ushort *restrict source, uint rows,
+                      uint blocks, uint block_size, uint quirks) {
+    pack_tile(packed, source, rows, blocks, block_size, quirks);
+}
+
+// Matrices of one shape. A job is the address to pack to, and an offset in `source`. Grid: (tiles, jobs).
+TEAM_KERNEL void pack_many(global const uchar *restrict source, global const ulong *restrict jobs, uint rows,
+                           uint blocks, uint block_size, uint quirks) {
+    global const ushort *from = (global const ushort *)(source + jobs[2 * GRID(1) + 1]);
+    pack_tile((global ushort *)jobs[2 * GRID(1)], from, rows, blocks, block_size, quirks);
 }

@@ -6,8 +6,8 @@ typedef uint4 LooseFour __attribute__((aligned(2)));
 typedef uint16 LooseLine __attribute__((aligned(32)));
 
 // `rows` are those present. The others read the first again, and are masked.
-INLINE void pack_tile(global ushort *lones, global LooseLine *lines, global const ushort *source, uint rows,
-                      uint blocks, uint block_size, uint quirks) {
+INLINE void pack_lines(global ushort *lones, global LooseLine *lines, global const ushort *source, uint rows,
+                       uint blocks, uint block_size, uint quirks) {
     uint words = block_size / 2, lone = block_size % 2, lone_last = quirks & LONE_LAST;
     uint starts[TILE], keep[TILE];
     UNROLL for (uint row = 0; row < TILE; row++) {

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import numpy.typing as npt
 
+from strata.experts.batches import Piece
 from strata.experts.placement import NOWHERE, Numbers, Placement, Tier
 from strata.experts.sizing import Pool
 from strata.experts.slots import Slots, allocate
-from strata.experts.upload import Piece, pieces_of
 from strata.ops.fetch import IN_MIRROR
 from strata.ops.weights import Experts
 from strata.ze.device import Device
@@ -54,11 +54,13 @@ class Tiers:
         return np.where(card != NOWHERE, addresses, self.mirror.addresses[mirror])
 
     def pieces(self, layer: int, experts: Numbers, targets: Sequence[Buffer]) -> Iterator[Piece]:
-        """What reads some of a layer's experts from the file."""
-        weights, first = self.layers[layer], self.placement.firsts[layer]
-        for expert, target in zip(experts.tolist(), targets, strict=True):
-            yield from pieces_of(weights.gate_up, target, expert - first)
-            yield from pieces_of(weights.down, target, expert - first)
+        """What reads some of a layer's experts from the file, a tensor at a time as they lie there."""
+        weights, indices = self.layers[layer], (experts - self.placement.firsts[layer]).tolist()
+        for stack in (weights.gate_up, weights.down):
+            for slab, offset in zip(stack.slabs, stack.offsets, strict=True):
+                nbytes = slab.packed_bytes
+                for expert, target in zip(indices, targets, strict=True):
+                    yield Piece(slab.for_expert(expert), target.slice(offset, nbytes))
 
     def first_pieces(self, tier: Tier) -> Iterator[Piece]:
         for layer in self.layers:

@@ -3,60 +3,26 @@
 What is bound for the mirror is packed on the device too, and copied back. The CPU needs neither copy.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import chain
 
 import anyio
+import numpy as np
 
+from strata.experts.batches import BATCH_BYTES, MOST_PIECES, Batch, Piece, batches
+from strata.experts.slots import record_copies
 from strata.ops.binding import Recorder
 from strata.ops.kernels import Kernels
 from strata.ops.products import pack_kernel, pack_numbers
-from strata.ops.records import TILE, round_up
-from strata.ops.weights import Slab, Stack
-from strata.weights.direct import ALIGNMENT, DirectReader, span
+from strata.weights.direct import DirectReader
 from strata.ze.device import Device
 from strata.ze.memory import Buffer, HostBuffer, map_pages
 
 _LANES = 4
-_LANE_BYTES = 8 << 20
-_PIECE_BYTES = _LANE_BYTES - 2 * ALIGNMENT  # a direct read is widened at both ends
-DEVICE_BYTES = HOST_BYTES = 2 * _LANES * _LANE_BYTES  # at most
-
-
-@dataclass(frozen=True)
-class Piece:
-    """Rows to be packed into `target`, or bytes to be put there as they are."""
-
-    source: Slab | bytes
-    target: Buffer
-
-    @property
-    def nbytes(self) -> int:
-        return len(self.source) if isinstance(self.source, bytes) else self.source.nbytes
-
-    @property
-    def staged_bytes(self) -> int:
-        """What it takes of a lane, read or packed."""
-        if isinstance(self.source, bytes):
-            return span(0, self.nbytes)
-        return max(span(self.source.offset, self.nbytes), round_up(self.source.packed_bytes, ALIGNMENT))
-
-    def split(self) -> Iterator["Piece"]:
-        """Parts that each fit in a lane."""
-        source = self.source
-        if isinstance(source, bytes):
-            for start in range(0, len(source), _PIECE_BYTES):
-                yield Piece(source[start : start + _PIECE_BYTES], self.target.slice(start))
-            return
-        rows = _PIECE_BYTES // (TILE * source.row_bytes) * TILE
-        for first in range(0, source.rows, rows):
-            part = source.cut(first, min(rows, source.rows - first))
-            yield Piece(part, self.target.slice(first * source.row_bytes))
-
-
-def pieces_of(stack: Stack, memory: Buffer, expert: int = 0) -> list[Piece]:
-    slabs = zip(stack.slabs, stack.offsets, strict=True)
-    return [Piece(slab.for_expert(expert), memory.slice(offset, slab.packed_bytes)) for slab, offset in slabs]
+_JOB_BYTES = 16  # a target's address and a source's offset, as in spirv/pack.cl
+DEVICE_BYTES = 2 * _LANES * BATCH_BYTES  # at most
+HOST_BYTES = DEVICE_BYTES + _LANES * MOST_PIECES * _JOB_BYTES
 
 
 class Uploader:
@@ -68,32 +34,16 @@ class Uploader:
 
     async def upload(self, pieces: Iterable[Piece], progress: Callable[[int], object]) -> None:
         """Returns once the device can use every target. `progress` gets the bytes of each batch."""
-        batches = _batches(part for piece in pieces for part in piece.split())
+        waiting = batches(pieces)
 
-        async def work(lane: _Lane) -> None:
-            for batch in batches:
+        async def work(lane: _Lane, first: Batch) -> None:
+            for batch in chain([first], waiting):
                 await lane.carry(batch)
-                progress(sum(piece.nbytes for piece, _ in batch))
+                progress(sum(placed.piece.nbytes for placed in batch.pieces))
 
         async with self._turn, anyio.create_task_group() as tasks:
-            for lane in self._lanes:
-                tasks.start_soon(work, lane)
-
-
-_Batch = list[tuple[Piece, int]]  # each with its offset in a lane
-
-
-def _batches(pieces: Iterable[Piece]) -> Iterator[_Batch]:
-    batch: _Batch = []
-    used = 0
-    for piece in pieces:
-        if used + piece.staged_bytes > _LANE_BYTES:
-            yield batch
-            batch, used = [], 0
-        batch.append((piece, used))
-        used += piece.staged_bytes
-    if batch:
-        yield batch
+            for lane, first in zip(self._lanes, waiting, strict=False):
+                tasks.start_soon(work, lane, first)
 
 
 class _Lane:
@@ -104,63 +54,63 @@ class _Lane:
         self._kernels = kernels
         self._reader = reader
         self._timeout = timeout
-        self._staging = device.alloc_host(_LANE_BYTES, "staging")
+        self._staging = device.alloc_host(BATCH_BYTES, "staging")
+        self._jobs = device.alloc_host(MOST_PIECES * _JOB_BYTES, "pack jobs")
         self._landing: Buffer = self._staging
         self._leaving = None
         if not kernels.target.cpu:
-            self._landing = device.alloc(_LANE_BYTES, "landing")
-            self._leaving = device.alloc(_LANE_BYTES, "leaving")
+            self._landing = device.alloc(BATCH_BYTES, "landing")
+            self._leaving = device.alloc(BATCH_BYTES, "leaving")
         # O_DIRECT cannot pin a driver's own host memory, so without import a read goes by pages of ours.
-        self._detour = None if self._staging.direct_io else map_pages(_LANE_BYTES)[1]
+        self._pages = self._staging.view if self._staging.direct_io else map_pages(BATCH_BYTES)[1]
         self._copying = device.copy.new_list("upload")
         self._packing = device.compute.new_list("pack")
 
-    async def carry(self, batch: _Batch) -> None:
-        async with anyio.create_task_group() as tasks:
-            for piece, offset in batch:
-                tasks.start_soon(self._stage, piece, offset)
-
+    async def carry(self, batch: Batch) -> None:
+        await self._stage(batch)
         if self._landing is not self._staging:
-            last, offset = batch[-1]
-            await self._copy([(self._landing, self._staging.slice(0, offset + last.staged_bytes))])
-
-        self._packing.reset()
-        recorder = Recorder(self._packing)
-        returning = []
-        for piece, offset in batch:
-            target = piece.target
-            if self._leaving and isinstance(target, HostBuffer) and isinstance(piece.source, Slab):
-                target = self._leaving.slice(offset, piece.source.packed_bytes)
-                returning.append((piece.target, target))
-            self._pack(recorder, piece.source, offset, target)
-        self._packing.close()
+            await self._copy([self._landing], [self._staging.slice(0, batch.staged_bytes)])
+        returning = self._record_packing(batch)
         await self._device.compute.submit([self._packing]).wait(self._timeout)
         if returning:
-            await self._copy(returning)
+            await self._copy(returning.keys(), returning.values())
 
-    async def _copy(self, copies: Iterable[tuple[Buffer, Buffer]]) -> None:
-        self._copying.reset()
-        for target, source in copies:
-            self._copying.copy(target, source)
-        self._copying.close()
+    async def _stage(self, batch: Batch) -> None:
+        if batch.path:
+            parts = [(read.offset, read.nbytes, self._pages[read.staged :]) for read in batch.reads]
+            await self._reader.read(batch.path, parts)
+        for (source, _), staged, _ in batch.pieces:
+            if isinstance(source, bytes):
+                self._pages[staged : staged + len(source)] = source
+        if not self._staging.direct_io:
+            self._staging.view[: batch.staged_bytes] = self._pages[: batch.staged_bytes]
+
+    def _record_packing(self, batch: Batch) -> dict[Buffer, Buffer]:
+        """One launch for the pieces of each shape. Returns the host targets, with where each was packed."""
+        self._packing.reset()
+        recorder, target = Recorder(self._packing), self._kernels.target
+        returning: dict[Buffer, Buffer] = {}
+        jobs = defaultdict[tuple[int, ...], list[tuple[int, int]]](list)
+        for (source, into), staged, packed in batch.pieces:
+            if isinstance(source, bytes):
+                recorder.copy(into, self._landing.slice(staged, len(source)))
+                continue
+            if self._leaving and isinstance(into, HostBuffer):
+                returning[into] = self._leaving.slice(packed, source.packed_bytes)
+            address = returning.get(into, into).address
+            jobs[source.tiles, *pack_numbers(target, source)].append((address, staged))
+
+        kernel, start = self._kernels[pack_kernel(target, many=True)], 0
+        for (tiles, *numbers), alike in jobs.items():
+            table = self._jobs.slice(start, len(alike) * _JOB_BYTES)
+            table.view[:] = np.array(alike, "<u8").tobytes()
+            recorder.launch(
+                kernel, (tiles, len(alike), 1), target.team("pack"), [], [self._landing, table], numbers
+            )
+            start += table.nbytes
+        self._packing.close()
+        return returning
+
+    async def _copy(self, targets: Iterable[Buffer], sources: Iterable[Buffer]) -> None:
+        record_copies(self._copying, targets, sources)
         await self._device.copy.submit([self._copying]).wait(self._timeout)
-
-    async def _stage(self, piece: Piece, offset: int) -> None:
-        source, place = piece.source, slice(offset, offset + piece.staged_bytes)
-        view = self._staging.view[place]
-        if isinstance(source, bytes):
-            view[: len(source)] = source
-        elif self._detour is None:
-            await self._reader.read(source.path, source.offset, source.nbytes, view)
-        else:
-            await self._reader.read(source.path, source.offset, source.nbytes, self._detour[place])
-            view[:] = self._detour[place]
-
-    def _pack(self, recorder: Recorder, source: Slab | bytes, offset: int, into: Buffer) -> None:
-        target = self._kernels.target
-        if isinstance(source, bytes):
-            recorder.copy(into, self._landing.slice(offset, len(source)))
-            return
-        rows = self._landing.slice(offset + source.offset % ALIGNMENT, source.nbytes)
-        kernel, grid = self._kernels[pack_kernel(target)], (source.tiles, 1, 1)
-        recorder.launch(kernel, grid, target.team("pack"), [into], [rows], pack_numbers(target, source))

@@ -1,7 +1,7 @@
 """Matrix products, the embedding look-up, and the packing that prepares a matrix for both."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from strata.ops.catalogue import Target, has_grid
@@ -83,12 +83,13 @@ def embed(step: Step, rows: Region, table: Matrix, output: Rows, gain: float = 1
     )
 
 
-def pack_kernel(target: Target) -> KernelId:
-    return target.kernel("pack", "pack")
+def pack_kernel(target: Target, *, many: bool = False) -> KernelId:
+    """Both are in one module."""
+    return replace(target.kernel("pack", "pack_many" if many else "pack"), indirect=many)
 
 
 def pack_numbers(target: Target, slab: Slab) -> tuple[int, ...]:
-    """The pack kernel's arguments after its two pointers."""
+    """A pack kernel's arguments after its two pointers."""
     return slab.rows, slab.blocks, slab.row_bytes // slab.blocks // 2, target.packing_quirks(slab.type.name)
 
 

@@ -58,7 +58,7 @@ class Slab:
         return replace(self, offset=self.offset + first * self.row_bytes, rows=rows)
 
     def for_expert(self, expert: int) -> "Slab":
-        return replace(self, offset=self.offset + expert * self.expert_stride)
+        return Slab(self.path, self.offset + expert * self.expert_stride, self.type, self.columns, self.rows)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -52,12 +53,13 @@ class Burst(NamedTuple):
 
 
 class DirectReader:
-    """Runs up to `threads` reads at once. Each may take `deadline` seconds once it has a thread."""
+    """Runs up to `threads` calls at once. Each may take `deadline` seconds once it has a thread."""
 
     def __init__(self, *, deadline: float = 60.0, threads: int = 8) -> None:
         self._deadline = deadline
         self._turns = anyio.Semaphore(threads)
         self._limiter = anyio.CapacityLimiter(threads)  # instead of the one that the whole loop shares
+        self._pool = futures.ThreadPoolExecutor(threads, "strata-read")  # for the further parts of each
         self._files: dict[Path, io.FileIO] = {}
         self._warning = threading.Lock()  # taken, for good, by the thread that warns
         self._stalled: str | None = None
@@ -68,32 +70,37 @@ class DirectReader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(wait=False)
         while self._files:
             self._files.popitem()[1].close()
         while self._scatterers and not self._stalled:  # closing waits for the reads in flight
             self._scatterers.popitem()[1].close()
 
-    async def read(self, path: Path, offset: int, nbytes: int, into: memoryview) -> int:
-        """Read the aligned range around the wanted bytes, and return where in `into` they start.
+    async def read(self, path: Path, parts: Sequence[tuple[int, int, memoryview]]) -> None:
+        """Reads the aligned range around each (offset, nbytes) into its buffer, many at once.
 
-        `into` is page-aligned and holds at least `span(offset, nbytes)` bytes. When this returns or
+        A buffer is page-aligned and holds at least `span(offset, nbytes)` bytes. When this returns or
         raises, even by cancellation, nothing writes to it any more, with one exception: a read that
         passed its deadline cannot be stopped. Its buffer is then lost, and every later read fails.
         """
-        size = span(offset, nbytes)
-        into = into.cast("B")
-        if len(into) < size or ctypes.addressof(ctypes.c_char.from_buffer(into)) % ALIGNMENT:
-            raise ValueError(f"the buffer must be page-aligned and hold {size} bytes")
-        skip = offset % ALIGNMENT
-        start, needed = offset - skip, skip + nbytes
+        ranges = [_aligned(*part) for part in parts]
+
+        def read_one(file: io.FileIO, start: int, needed: int, into: memoryview) -> None:
+            _read_at_least(file, start, needed, into)
+            if self._warning.locked():  # without O_DIRECT, experts would crowd other files out of the cache
+                os.posix_fadvise(file.fileno(), start, len(into), os.POSIX_FADV_DONTNEED)
 
         def read(file: io.FileIO) -> None:
-            _read_at_least(file, start, needed, into[:size])
-            if self._warning.locked():  # without O_DIRECT, experts would crowd other files out of the cache
-                os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_DONTNEED)
+            # A turn through the event loop for each would cost more than a fast drive takes over it.
+            others = [self._pool.submit(read_one, file, *each) for each in ranges[1:]]
+            try:
+                read_one(file, *ranges[0])
+            finally:
+                futures.wait(others)  # the caller's deadline covers this
+            for other in others:
+                other.result()
 
-        await self._run(path, start + needed, read)
-        return skip
+        await self._run(path, max(start + needed for start, needed, _ in ranges), read)
 
     async def gather(
         self, path: Path, offsets: Offsets, nbytes: int, progress: Callable[[], None] = lambda: None
@@ -220,6 +227,14 @@ class DirectReader:
             raise error
         if self._warning.acquire(blocking=False):
             _log.warning("%s refuses O_DIRECT for %s; reading it normally", _REFUSERS[error.errno], path)
+
+
+def _aligned(offset: int, nbytes: int, into: memoryview) -> tuple[int, int, memoryview]:
+    """Where the read starts, the bytes from there that must exist, and its buffer."""
+    size, skip = span(offset, nbytes), offset % ALIGNMENT
+    if len(into) < size or ctypes.addressof(ctypes.c_char.from_buffer(into)) % ALIGNMENT:
+        raise ValueError(f"the buffer must be page-aligned and hold {size} bytes")
+    return offset - skip, skip + nbytes, into[:size]
 
 
 def _read_at_least(file: io.FileIO, start: int, needed: int, into: memoryview) -> None:

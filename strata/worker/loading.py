@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from strata.experts.batches import Piece, pieces_of
 from strata.experts.foresight import Foresight
 from strata.experts.loader import Loader
 from strata.experts.meter import Meter
@@ -13,7 +14,7 @@ from strata.experts.sizing import shelves_of
 from strata.experts.staging import Stager
 from strata.experts.store import ExpertStore
 from strata.experts.tiers import Tiers
-from strata.experts.upload import Piece, Uploader, pieces_of
+from strata.experts.upload import Uploader
 from strata.models.architecture import Architecture
 from strata.ops.binding import Binding
 from strata.ops.program import Region

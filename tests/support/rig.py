@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from strata.bridge.select import open_device
-from strata.experts.upload import Piece, Uploader, pieces_of
+from strata.experts.batches import Piece, pieces_of
+from strata.experts.upload import Uploader
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.layout import Layout

@@ -7,6 +7,7 @@ import mmap
 import os
 import random
 import threading
+import time
 
 import pytest
 
@@ -44,8 +45,8 @@ def is_direct(descriptor):
 
 async def read(reader, path, offset, nbytes):
     into = memoryview(mmap.mmap(-1, span(offset, nbytes)))
-    start = await reader.read(path, offset, nbytes, into)
-    return bytes(into[start : start + nbytes])
+    await reader.read(path, [(offset, nbytes, into)])
+    return bytes(into[offset % 4096 :][:nbytes])
 
 
 async def assert_reads_match(path):
@@ -116,7 +117,7 @@ async def test_failures_name_the_file(path):
 @pytest.mark.parametrize("part", [slice(1, None), slice(4096)], ids=["unaligned", "short"])
 async def test_an_unfit_buffer_is_refused(path, part):
     with DirectReader() as reader, pytest.raises(ValueError, match="page-aligned and hold 8192 bytes"):
-        await reader.read(path, 4095, 2, memoryview(mmap.mmap(-1, 3 * 4096))[part])
+        await reader.read(path, [(4095, 2, memoryview(mmap.mmap(-1, 3 * 4096))[part])])
 
 
 async def test_a_cancelled_read_ends_only_once_its_buffer_is_free(path, slow_disk):
@@ -132,6 +133,23 @@ async def test_a_cancelled_read_ends_only_once_its_buffer_is_free(path, slow_dis
         with pytest.raises(asyncio.CancelledError):
             await task
         assert await read(reader, path, 0, 10) == DATA[:10]
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+async def test_a_failed_part_is_reported_once_the_others_have_ended(path, failing, monkeypatch):
+    preadv, buffers = os.preadv, [memoryview(mmap.mmap(-1, 4096)) for _ in range(4)]
+
+    def read_or_fail(file, into, offset):
+        if offset == failing * 4096:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        time.sleep(0.05)
+        return preadv(file, into, offset)
+
+    monkeypatch.setattr(os, "preadv", read_or_fail)
+    with DirectReader() as reader, pytest.raises(ModelError, match="Input/output error"):
+        await reader.read(path, [(page * 4096, 4096, into) for page, into in enumerate(buffers)])
+    whole = [into == DATA[page * 4096 :][:4096] for page, into in enumerate(buffers)]
+    assert whole == [page != failing for page in range(4)]
 
 
 async def test_a_stalled_disk_fails_this_read_and_the_next(path, slow_disk):

@@ -1,0 +1,56 @@
+import random
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from strata.experts.batches import BATCH_BYTES, MOST_PIECES, Piece, batches
+from strata.ops.weights import Slab
+from strata.weights.direct import span
+from strata.weights.types import BY_NAME
+from strata.ze.memory import Buffer
+
+ANYWHERE = Buffer(0, 1 << 40, "target")
+
+
+def random_pieces(rng):
+    offset, path, most_rows = 96, Path("a"), rng.choice([2, 700, 30_000])
+    for _ in range(3000 if most_rows == 2 else 200):
+        if rng.random() < 0.05:
+            yield Piece(bytes(rng.randrange(1, 9000)), ANYWHERE)
+        offset += rng.choice([0, 0, 0, 32, 1 << 20])
+        path = Path(rng.choice("ab")) if most_rows > 2 and rng.random() < 0.05 else path
+        slab = Slab(path, offset, BY_NAME["Q8_0"], rng.choice([32, 640]), rng.randrange(1, most_rows))
+        offset += slab.nbytes
+        yield Piece(slab, ANYWHERE)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_every_byte_is_staged_where_its_piece_looks_and_nothing_overlaps(seed):
+    pieces = list(random_pieces(random.Random(seed)))
+    made = list(batches(pieces))
+    assert sum(each.piece.nbytes for batch in made for each in batch.pieces) == sum(p.nbytes for p in pieces)
+    for batch in made:
+        assert len(batch.pieces) <= MOST_PIECES
+        staged = [(read.staged, span(read.offset, read.nbytes)) for read in batch.reads]
+        packed = []
+        for (source, _), first, packed_at in batch.pieces:
+            if isinstance(source, bytes):
+                staged.append((first, len(source)))
+                continue
+            read = max((read for read in batch.reads if read.staged <= first), key=lambda read: read.staged)
+            assert (batch.path, read.offset // 4096 * 4096 + first - read.staged) == (
+                source.path,
+                source.offset,
+            )
+            assert source.offset + source.nbytes <= read.offset + read.nbytes
+            packed.append((packed_at, source.packed_bytes))
+        for ranges, end in [(staged, batch.staged_bytes), (packed, BATCH_BYTES)]:
+            assert all(sum(one) <= other[0] for one, other in pairwise([*sorted(ranges), (end, 0)]))
+        assert batch.staged_bytes <= BATCH_BYTES
+
+
+def test_neighbours_in_the_file_share_a_read():
+    first = Slab(Path("a"), 96, BY_NAME["Q8_0"], 32, 100, expert_stride=3400)
+    (batch,) = batches(Piece(first.for_expert(expert), ANYWHERE) for expert in (0, 1, 2, 5, 6))
+    assert [read[:2] for read in batch.reads] == [(96, 3 * 3400), (96 + 5 * 3400, 2 * 3400)]
