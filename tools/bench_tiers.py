@@ -25,13 +25,16 @@ from strata.ze.memory import map_pages
 from tools.processes import family, status_bytes
 
 _MIB = 1 << 20
-_TRIAL_BYTES = 4 << 30
+_TRIAL_BYTES = 3 << 30
+_STRIPE_BYTES = 64 * _MIB
 _TRIALS = [(4, 8 * _MIB), (8, _MIB), (16, _MIB)]  # threads, and bytes in a read
 
 
-def _disk_rate(path: Path, threads: int, size: int, start: int) -> float:
-    """By plain O_DIRECT reads, with none of Strata's reader."""
-    offsets = range(start, min(start + _TRIAL_BYTES, path.stat().st_size - size), size)
+def _disk_rate(path: Path, threads: int, size: int, trial: int) -> float:
+    """By plain O_DIRECT reads, with none of Strata's reader. Each trial has stripes of its own."""
+    end = path.stat().st_size
+    stripes = range(0, end, _STRIPE_BYTES)[trial :: max(len(_TRIALS), end // _TRIAL_BYTES)]
+    offsets = [offset for start in stripes for offset in range(start, start + _STRIPE_BYTES, size)]
     file = os.open(path, os.O_RDONLY | os.O_DIRECT)
 
     def read(thread: int) -> int:
@@ -108,8 +111,7 @@ def main() -> None:
     with path.open("rb") as file:
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    stride = path.stat().st_size // len(_TRIALS) // _MIB * _MIB  # so that no cache below serves a later trial
-    disk = max(_disk_rate(path, *trial, index * stride) for index, trial in enumerate(_TRIALS))
+    disk = max(_disk_rate(path, *trial, index) for index, trial in enumerate(_TRIALS))
     print(f"the disk reads {disk / 1e9:.2f} GB/s with O_DIRECT")
     asyncio.run(_run(path, options, arguments.prompt, arguments.generate, disk))
 

@@ -19,7 +19,7 @@ from strata.weights.direct import DirectReader
 from strata.ze.device import Device
 from strata.ze.memory import Buffer, HostBuffer, map_pages
 
-_LANES = 4
+_LANES = 6
 _JOB_BYTES = 16  # a target's address and a source's offset, as in spirv/pack.cl
 DEVICE_BYTES = 2 * _LANES * BATCH_BYTES  # at most
 HOST_BYTES = DEVICE_BYTES + _LANES * MOST_PIECES * _JOB_BYTES
