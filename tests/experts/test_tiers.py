@@ -9,9 +9,9 @@ import pytest
 
 from strata import ModelError, WindowTimeoutError
 from strata.ze.device import Device
-from strata.ze.queue import Queue, Submission
 from tests.support import tiny_model
 from tests.support.devices import DEVICES
+from tests.support.late_copies import delay_copies
 from tests.support.local_runner import local_runner
 
 PROMPT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=75)
@@ -51,28 +51,6 @@ async def expected(path, device):
             assert local.total("vram") == (STEPS - 1) * tiny_model.LAYERS * tiny_model.CHOSEN
         assert len({choice.token for choice in _expected[device]}) > 10
     return _expected[device]
-
-
-def delay_copies(monkeypatch, delay):
-    """Holds back each submission to the copy queue until its fence is asked about, `delay()` seconds on."""
-    submit, finished, held = Queue.submit, Queue._finished, {}
-
-    def hold(queue, lists):
-        if queue.name != "copy":
-            return submit(queue, lists)
-        submission = Submission(queue, lists)
-        held[submission] = time.monotonic() + delay()
-        return submission
-
-    def release(queue, submission):
-        if submission not in held:
-            return finished(queue, submission)
-        if isinstance(held[submission], float) and time.monotonic() >= held[submission]:
-            held[submission] = submit(queue, submission._lists)
-        return isinstance(held[submission], Submission) and finished(queue, held[submission])
-
-    monkeypatch.setattr(Queue, "submit", hold)
-    monkeypatch.setattr(Queue, "_finished", release)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,5 +1,9 @@
 """The context and KV type that a worker chooses, and the plans for Flash-Next on real machines' sizes."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from strata import OptionError
@@ -14,6 +18,7 @@ from tests.support import hollow_files
 
 MIB, GIB = 1 << 20, 1 << 30
 CARD = Target("gpu", 32, 8)
+STANDIN = Path(__file__).parents[3] / "shared/bench/standin.py"
 
 
 def planned(path, room, own_context, **options):
@@ -23,7 +28,27 @@ def planned(path, room, own_context, **options):
     return memory_plan(plan, load, room)
 
 
-def flash_next(folder, release, card_gib, ram_gb, context=262_144, **options):
+@pytest.fixture(params=["published", "stand-in"])
+def iq3_s(request, tmp_path):
+    """Writes a hollow file with the expert types of the IQ3_S release, and 256 or 512 experts a layer."""
+    if request.param == "published":
+        return lambda experts: hollow(tmp_path, {256: "Coder", 512: "IQ3_S"}[experts])
+    if not STANDIN.exists():
+        pytest.skip("the stand-in's writer is not here")
+
+    def write(experts):
+        flags = ["--hollow", "--mix=iq3_s", f"--experts={experts}"]
+        subprocess.run([sys.executable, STANDIN, tmp_path / "model.gguf", *flags], check=True, timeout=60)
+        return tmp_path / "model.gguf"
+
+    return write
+
+
+def hollow(folder, release):
+    return hollow_files.write(folder, hollow_files.RELEASES[release])[0]
+
+
+def flash_next(path, card_gib, ram_gb, context=262_144, **options):
     """On a card whose driver keeps 5%, in a machine where the system has taken 2 GB."""
     info = DeviceInfo(
         "card", "gpu", True, 0, 0, "", card_gib * GIB * 95 // 100, 4 * GIB, (8,), 0, 0, 32, True
@@ -31,8 +56,7 @@ def flash_next(folder, release, card_gib, ram_gb, context=262_144, **options):
     limits = Load("", "", None, 0, None, None, 60.0, vram_reserve_mib=options.get("vram_reserve_mib"))
     ram = Ram(ram_gb * 10**9, (ram_gb - 2) * 10**9)
     room = find_room(info, limits, ram, own_bytes(hollow_files.VOCABULARY, has_ngrams=True))
-    first, _ = hollow_files.write(folder, hollow_files.RELEASES[release])
-    plan = planned(first, room, context, **options)
+    plan = planned(path, room, context, **options)
     assert plan.dense_bytes + plan.kv_bytes + plan.scratch_bytes + plan.slot_bytes <= plan.device_free_bytes
     assert plan.mirror_bytes + plan.host_buffer_bytes <= plan.host_free_bytes <= ram.available - 4 * GIB
     return plan
@@ -64,21 +88,23 @@ def test_a_refusal_has_the_numbers_of_the_smallest_candidate(tiny_gguf):
         planned(tiny_gguf, Room("card", MIB, GIB), 1_000_000, prefill=64)
 
 
-def test_coder_fits_an_a770_with_30_gb_under_upstreams_settings(tmp_path):
+def test_coder_fits_an_a770_with_30_gb_under_upstreams_settings(iq3_s):
     settings = {"auto_context": False, "kv": "int8", "vram_reserve_mib": 1200, "prefill_borrow": True}
-    plan = flash_next(tmp_path, "Coder", 16, 30, 131_072, adapt_every=8, **settings)
+    settings |= {"resident_experts": True, "kv_resident": 20_480, "adapt_every": 8}
+    plan = flash_next(iq3_s(256), 16, 30, 131_072, **settings)
+    assert (plan.resident_experts, plan.kv_resident) == (True, 20_480)
     assert (plan.max_context, plan.kv, plan.experts, plan.experts_on_disk) == (131_072, "int8", 12_288, 0)
     assert plan.expert_slots > plan.experts // 4
     assert plan.lent_slots > 0
 
 
-def test_the_full_model_on_a_12_gb_card_with_64_gb_needs_no_flag_and_no_disk(tmp_path):
-    plan = flash_next(tmp_path, "IQ3_S", 12, 64)
+def test_the_full_model_on_a_12_gb_card_with_64_gb_needs_no_flag_and_no_disk(iq3_s):
+    plan = flash_next(iq3_s(512), 12, 64)
     assert (plan.max_context, plan.kv, plan.experts, plan.experts_on_disk) == (131_072, "int8", 24_576, 0)
     assert plan.expert_slots > 2 * 48 * 10  # twice what a token uses
 
 
 def test_a_small_card_gives_up_context_rather_than_all_its_slots(tmp_path):
-    plan = flash_next(tmp_path, "Q2_0", 8, 32)
+    plan = flash_next(hollow(tmp_path, "Q2_0"), 8, 32)
     assert 4096 < plan.max_context < 131_072
     assert plan.expert_slots > 48 * 10
