@@ -99,7 +99,7 @@ class Engine:
     async def plan(cls, model: str | os.PathLike[str], **options: Any) -> MemoryPlan:
         """What `open` would allocate now, given the same arguments. Raises what it would.
 
-        No weight is loaded and no kernel built, but a model that is not cached is downloaded.
+        No weight is loaded, but a model that is not cached is downloaded.
         """
         _, load, _ = await _prepare(checked_options(model, **options))
         async with aclosing(await Worker.spawn(replace(load, goal="plan"))) as worker:

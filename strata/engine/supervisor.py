@@ -153,7 +153,7 @@ class Supervisor:
                 return
 
     async def _load_again(self) -> Load:
-        """Waiting requests were checked against this context, and other chunks would round differently."""
+        """Waiting requests were checked against this context, and other choices would round differently."""
         memory = self.memory
         return replace(
             self._worker.load,
