@@ -25,7 +25,7 @@ from strata.weights.model_file import open_model
 from strata.worker.channel import WorkerChannel
 from strata.worker.choice import choose, memory_plan
 from strata.worker.messages import Failed, Load, Note, Planned, Surveyed
-from strata.worker.misses import cpu_is_faster
+from strata.worker.misses import cpu_is_faster, idle_residence
 from strata.worker.plan import make_plan
 from strata.worker.room import Ram, find_room, idle_limits, limits_in_force, own_bytes
 from strata.worker.runner import Runner
@@ -67,13 +67,11 @@ async def _serve(channel: WorkerChannel) -> None:
         raise OptionError(f"{error}{limits_in_force(device.info, load)}") from None
     load = replace(load, prefill=plan.programs.prefill)  # spares later plans the search for it
     open_cpu = cache(partial(open_device, "cpu", threads=load.threads))
-    if load.resident_experts is None and plan.mirror_slots and not target.cpu:
+    if complaint := idle_residence(load, plan, target):
+        _log.warning("%s", complaint)
+    if may_help and load.resident_experts is None and plan.mirror_slots:
         load = replace(load, resident_experts=await cpu_is_faster(plan, device, open_cpu))
         plan = make_plan(model, load, target, room) if load.resident_experts else plan
-    elif load.resident_experts and target.cpu:
-        _log.warning("the CPU is the only device, so it computes every expert, resident or not")
-    elif load.resident_experts and plan.streams and not plan.mirror_slots:
-        _log.warning("there is no room for a mirror, so no expert is resident in RAM; allow more RAM")
     planned = memory_plan(plan, load, room)
     del plan  # its programs are large, and the runner makes its own
     if load.goal == "plan":

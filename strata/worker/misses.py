@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from strata._errors import DeviceError
 from strata.ops import stopwatch
+from strata.ops.catalogue import Target
 from strata.ops.kernels import Kernels
 from strata.ops.products import project
 from strata.ops.step import Step, given
 from strata.ops.weights import Experts, Matrix
+from strata.worker.messages import Load
 from strata.worker.plan import Plan
 from strata.ze.device import Device
 
@@ -40,6 +42,15 @@ async def cpu_is_faster(plan: Plan, card: Device, open_cpu: Callable[[], Device]
         return False
     _log.info("experts cross the link at %.1f GB/s, and the CPU computes %.1f GB/s", link / 1e9, cpu / 1e9)
     return cpu_gain(plan, link, cpu) > 0
+
+
+def idle_residence(load: Load, plan: Plan, target: Target) -> str | None:
+    """A line for the log, if the user asked for the CPU and there are misses that it cannot take."""
+    if load.resident_experts and target.cpu:
+        return "the CPU is the only device, so it computes every expert, resident or not"
+    if load.resident_experts and plan.streams and not plan.mirror_slots:
+        return "there is no room for a mirror, so no expert is resident in RAM; allow more RAM"
+    return None
 
 
 def _typical(plan: Plan) -> Experts:
