@@ -11,6 +11,7 @@ from strata.models.settings import Settings
 from strata.ops.attention import KV_BITS
 from strata.ops.catalogue import WEIGHT_TYPES
 from strata.ops.kernels import Kernels
+from strata.ops.products import pack_kernel
 from strata.ops.program import KernelId, Launch, transfers
 from strata.weights.model_file import ModelFile, Tensor
 from strata.weights.types import BY_NAME
@@ -47,7 +48,7 @@ def launched_kernels(card: str) -> set[tuple[KernelId, int]]:
     target, info = Kernels(device).target, device.info
     device.close()
     room = Room(info.name, info.memory_bytes, info.max_alloc_bytes)
-    kernels: set[tuple[KernelId, int]] = set()
+    kernels = {(pack_kernel(target, many=True), target.team("pack"))}
     load = Load("", card, None, _CONTEXT, prefill=None, expert_cache=None, window_timeout=1)
     for file, kv in _workloads():
         # The limit adds kernels to a model with sparse attention, and takes none away.
