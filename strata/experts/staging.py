@@ -52,6 +52,7 @@ class Stager:
         self._following = dict(pairwise(tiers.layers))
         self._lists = {layer: queue.new_list(f"experts of layer {layer}") for layer in tiers.layers}
         self._recorded: dict[int, bytes] = {}  # the mirror's slots that each list copies
+        self._reading = anyio.Lock()  # the earlier layer gets all of the disk
         self._deliveries: dict[int, _Delivery] = {}
         self._tasks: anyio.abc.TaskGroup
         self._progress: Callable[[int], None]
@@ -101,8 +102,9 @@ class Stager:
                 self._recorded[layer] = sources.tobytes()
             copying = self._queue.submit([self._lists[layer]])
         if on_disk:
-            pieces = tiers.pieces(layer, experts[:on_disk], targets[:on_disk])
-            await self._uploader.upload(pieces, lambda _: self._progress(layer))
+            async with self._reading:
+                pieces = tiers.pieces(layer, experts[:on_disk], targets[:on_disk])
+                await self._uploader.upload(pieces, lambda _: self._progress(layer))
         if copying:
             await copying.wait(self._timeout)
         delivery.arrived.set()

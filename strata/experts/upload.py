@@ -3,9 +3,10 @@
 What is bound for the mirror is packed on the device too, and copied back. The CPU needs neither copy.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, islice
 
 import anyio
 import numpy as np
@@ -26,24 +27,30 @@ HOST_BYTES = DEVICE_BYTES + _LANES * MOST_PIECES * _JOB_BYTES
 
 
 class Uploader:
-    """Several lanes, so that reads, copies and packing overlap. Uploads take turns."""
+    """Several lanes, so that reads, copies and packing overlap. Uploads that run at once share them."""
 
     def __init__(self, device: Device, kernels: Kernels, reader: DirectReader, timeout: float) -> None:
-        self._lanes = [_Lane(device, kernels, reader, timeout) for _ in range(_LANES)]
-        self._turn = anyio.Lock(fast_acquire=True)
+        self._free = asyncio.Queue[_Lane](_LANES)
+        for _ in range(_LANES):
+            self._free.put_nowait(_Lane(device, kernels, reader, timeout))
 
     async def upload(self, pieces: Iterable[Piece], progress: Callable[[int], object]) -> None:
-        """Returns once the device can use every target. `progress` gets the bytes of each batch."""
+        """Returns once the device can use every target. `progress` gets the bytes of each batch.
+
+        If it raises, the uploader must not be used again.
+        """
         waiting = batches(pieces)
 
-        async def work(lane: _Lane, first: Batch) -> None:
+        async def work(first: Batch) -> None:
             for batch in chain([first], waiting):
+                lane = await self._free.get()  # its holders' deadlines cover this
                 await lane.carry(batch)
+                self._free.put_nowait(lane)  # not after a failure, when the device may still be using it
                 progress(sum(placed.piece.nbytes for placed in batch.pieces))
 
-        async with self._turn, anyio.create_task_group() as tasks:
-            for lane, first in zip(self._lanes, waiting, strict=False):
-                tasks.start_soon(work, lane, first)
+        async with anyio.create_task_group() as tasks:
+            for first in islice(waiting, _LANES):
+                tasks.start_soon(work, first)
 
 
 class _Lane:
