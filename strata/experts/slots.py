@@ -33,17 +33,22 @@ def allocate(alloc: Callable[[int], Buffer], size: int, count: int, arena_bytes:
 
 
 def record_copies(commands: CommandList, targets: Iterable[Buffer], sources: Iterable[Buffer]) -> None:
-    """Records the list afresh. Neighbours on both sides become one copy."""
+    """Records the list afresh."""
+    commands.reset()
+    for target, source in joined(targets, sources):
+        commands.copy(target, source)
+    commands.close()
+
+
+def joined(targets: Iterable[Buffer], sources: Iterable[Buffer]) -> list[tuple[Buffer, Buffer]]:
+    """The two in pairs. Neighbours on both sides become one pair."""
     runs: list[tuple[Buffer, Buffer]] = []
     for pair in zip(targets, sources, strict=True):
         if runs and all(map(_adjoin, runs[-1], pair)):
             runs[-1] = _join(runs[-1][0], pair[0]), _join(runs[-1][1], pair[1])
         else:
             runs.append(pair)
-    commands.reset()
-    for target, source in runs:
-        commands.copy(target, source)
-    commands.close()
+    return runs
 
 
 def _adjoin(first: Buffer, second: Buffer) -> bool:

@@ -14,8 +14,8 @@ from strata.experts.placement import NOWHERE, Numbers
 from strata.experts.slots import Slots, record_copies
 from strata.experts.tiers import Tiers
 from strata.experts.upload import Uploader
+from strata.ze.device import Device
 from strata.ze.memory import Buffer
-from strata.ze.queue import Queue
 
 # With this many choices for each expert, nearly all are chosen, so they are sent before the router has run.
 _AHEAD_CHOICES = 4
@@ -24,31 +24,40 @@ _AHEAD_CHOICES = 4
 @dataclass
 class _Delivery:
     experts: Numbers  # in the order of their slots in the area
+    unpacked: int  # how many of the first arrive as the file has them
     arrived: anyio.Event = field(default_factory=anyio.Event)
 
 
 class Stager:
-    """Layers take turns in two areas, so that one is filled while the other is read."""
+    """Layers take turns in two areas, so that one is filled while the other is read.
+
+    A kernel would wait for the layer that is running, and the disk with it. So where copies have an engine of
+    their own, what is read ahead is packed between the two layers.
+    """
 
     def __init__(
         self,
-        queue: Queue,
+        device: Device,
         uploader: Uploader,
         tiers: Tiers,
         areas: Sequence[Mapping[int, Sequence[Buffer]]],  # slots of each size
         meter: Meter,
         timeout: float,
     ) -> None:
-        self._queue = queue
+        self._queue = queue = device.copy
+        self._packs_late = queue is not device.compute
         self._uploader = uploader
         self._tiers = tiers
         self._meter = meter
         self._timeout = timeout
         slots = [{size: Slots(buffers) for size, buffers in area.items()} for area in areas]
-        self._areas = {
-            layer: slots[turn % len(slots)][experts.slot_bytes]
-            for turn, (layer, experts) in enumerate(tiers.layers.items())
-        }
+        self._areas, self._spares = (
+            {
+                layer: slots[turn % len(slots)][experts.slot_bytes]
+                for turn, (layer, experts) in enumerate(tiers.layers.items(), start)
+            }
+            for start in (0, 1)
+        )
         self._following = dict(pairwise(tiers.layers))
         self._lists = {layer: queue.new_list(f"experts of layer {layer}") for layer in tiers.layers}
         self._recorded: dict[int, bytes] = {}  # the mirror's slots that each list copies
@@ -64,15 +73,17 @@ class Stager:
         self._progress = progress
         async with anyio.create_task_group() as self._tasks:
             if choices >= _AHEAD_CHOICES * first.count:
-                self._send(first.layer, self._tiers.numbers(first.layer))
+                self._send(first.layer)
             yield
 
     async def addresses(self, layer: int, chosen: Numbers) -> np.ndarray:
         """Of the chosen experts, once all are on the device. The layer before must have finished."""
         if layer not in self._deliveries:
             self._send(layer, chosen)
-        elif (following := self._following.get(layer)) is not None:
-            self._send(following, self._tiers.numbers(following))
+        else:
+            await self._repack(layer)
+            if (following := self._following.get(layer)) is not None:
+                self._send(following)
         delivery = self._deliveries.pop(layer)
         if not delivery.arrived.is_set():  # otherwise the device gets its work before the next list is made
             with self._meter.stalling():
@@ -82,11 +93,26 @@ class Stager:
         table[delivery.experts - first] = self._areas[layer].addresses[: len(delivery.experts)]
         return table[chosen - first]
 
-    def _send(self, layer: int, experts: Numbers) -> None:
+    async def _repack(self, layer: int) -> None:
+        """Uses the other area, so it comes before the following layer is sent there."""
+        delivery = self._deliveries[layer]
+        if delivery.unpacked:
+            slots, spare = (
+                areas[layer][np.arange(delivery.unpacked)] for areas in (self._areas, self._spares)
+            )
+            with self._meter.stalling():
+                await delivery.arrived.wait()
+                await self._uploader.repack(self._tiers.layers[layer], slots, spare)
+
+    def _send(self, layer: int, chosen: Numbers | None = None) -> None:
+        """The chosen experts, or all of them ahead of the layer's router."""
         placement = self._tiers.placement
+        experts = self._tiers.numbers(layer) if chosen is None else chosen
         absent = experts[placement.card.slots[experts] == NOWHERE]
+        sources = placement.mirror.slots[absent]
+        unpacked = int((sources == NOWHERE).sum()) if chosen is None and self._packs_late else 0
         # Those on disk first, and then in the mirror's order.
-        self._deliveries[layer] = _Delivery(absent[np.argsort(placement.mirror.slots[absent], kind="stable")])
+        self._deliveries[layer] = _Delivery(absent[np.argsort(sources, kind="stable")], unpacked)
         self._tasks.start_soon(self._deliver, layer, self._deliveries[layer])
 
     async def _deliver(self, layer: int, delivery: _Delivery) -> None:
@@ -102,9 +128,10 @@ class Stager:
                 self._recorded[layer] = sources.tobytes()
             copying = self._queue.submit([self._lists[layer]])
         if on_disk:
+            read = self._uploader.land if delivery.unpacked else self._uploader.upload
+            pieces = tiers.pieces(layer, experts[:on_disk], targets[:on_disk])
             async with self._reading:
-                pieces = tiers.pieces(layer, experts[:on_disk], targets[:on_disk])
-                await self._uploader.upload(pieces, lambda _: self._progress(layer))
+                await read(pieces, lambda _: self._progress(layer))
         if copying:
             await copying.wait(self._timeout)
         delivery.arrived.set()

@@ -56,11 +56,10 @@ class Tiers:
     def pieces(self, layer: int, experts: Numbers, targets: Sequence[Buffer]) -> Iterator[Piece]:
         """What reads some of a layer's experts from the file, a tensor at a time as they lie there."""
         weights, indices = self.layers[layer], (experts - self.placement.firsts[layer]).tolist()
-        for stack in (weights.gate_up, weights.down):
-            for slab, offset in zip(stack.slabs, stack.offsets, strict=True):
-                nbytes = slab.packed_bytes
-                for expert, target in zip(indices, targets, strict=True):
-                    yield Piece(slab.for_expert(expert), target.slice(offset, nbytes))
+        for slab, offset in weights.slabs:
+            nbytes = slab.packed_bytes
+            for expert, target in zip(indices, targets, strict=True):
+                yield Piece(slab.for_expert(expert), target.slice(offset, nbytes))
 
     def first_pieces(self, tier: Tier) -> Iterator[Piece]:
         for layer in self.layers:

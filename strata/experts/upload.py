@@ -5,17 +5,21 @@ What is bound for the mirror is packed on the device too, and copied back. The C
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from itertools import chain, islice
 
 import anyio
 import numpy as np
+import numpy.typing as npt
 
 from strata.experts.batches import BATCH_BYTES, MOST_PIECES, Batch, Piece, batches
-from strata.experts.slots import record_copies
+from strata.experts.slots import joined, record_copies
 from strata.ops.binding import Recorder
+from strata.ops.catalogue import Target
 from strata.ops.kernels import Kernels
 from strata.ops.products import pack_kernel, pack_numbers
+from strata.ops.weights import Experts, Slab
 from strata.weights.direct import DirectReader
 from strata.ze.device import Device
 from strata.ze.memory import Buffer, HostBuffer, map_pages
@@ -25,9 +29,18 @@ _JOB_BYTES = 16  # a target's address and a source's offset, as in spirv/pack.cl
 DEVICE_BYTES = 2 * _LANES * BATCH_BYTES  # at most
 HOST_BYTES = DEVICE_BYTES + _LANES * MOST_PIECES * _JOB_BYTES
 
+_Shape = tuple[int, ...]  # tiles, then the pack kernel's numbers
+
+
+def _shape(target: Target, slab: Slab) -> _Shape:
+    return slab.tiles, *pack_numbers(target, slab)
+
 
 class Uploader:
-    """Several lanes, so that reads, copies and packing overlap. Uploads that run at once share them."""
+    """Several lanes, so that reads, copies and packing overlap. Uploads that run at once share them.
+
+    Once a call has raised, the uploader must not be used again.
+    """
 
     def __init__(self, device: Device, kernels: Kernels, reader: DirectReader, timeout: float) -> None:
         self._free = asyncio.Queue[_Lane](_LANES)
@@ -35,17 +48,38 @@ class Uploader:
             self._free.put_nowait(_Lane(device, kernels, reader, timeout))
 
     async def upload(self, pieces: Iterable[Piece], progress: Callable[[int], object]) -> None:
-        """Returns once the device can use every target. `progress` gets the bytes of each batch.
+        """Returns once the device can use every target. `progress` gets the bytes of each batch."""
+        await self._spread(_Lane.carry, pieces, progress)
 
-        If it raises, the uploader must not be used again.
-        """
+    async def land(self, pieces: Iterable[Piece], progress: Callable[[int], object]) -> None:
+        """Like `upload`, but leaves the rows as the file has them, and so needs no compute queue."""
+        await self._spread(_Lane.land, pieces, progress)
+
+    async def repack(self, experts: Experts, slots: Sequence[Buffer], spare: Sequence[Buffer]) -> None:
+        """Packs the experts that have landed in `slots`, by way of as many `spare` ones."""
+        most = MOST_PIECES // len(experts.slabs)
+        async with self._lane() as lane:
+            for first in range(0, len(slots), most):
+                await lane.repack(experts, slots[first : first + most], spare[first : first + most])
+
+    @asynccontextmanager
+    async def _lane(self) -> AsyncIterator["_Lane"]:
+        lane = await self._free.get()  # its holders' deadlines cover this
+        yield lane
+        self._free.put_nowait(lane)  # not after a failure, when the device may still be using it
+
+    async def _spread(
+        self,
+        move: Callable[["_Lane", Batch], Awaitable[None]],
+        pieces: Iterable[Piece],
+        progress: Callable[[int], object],
+    ) -> None:
         waiting = batches(pieces)
 
         async def work(first: Batch) -> None:
             for batch in chain([first], waiting):
-                lane = await self._free.get()  # its holders' deadlines cover this
-                await lane.carry(batch)
-                self._free.put_nowait(lane)  # not after a failure, when the device may still be using it
+                async with self._lane() as lane:
+                    await move(lane, batch)
                 progress(sum(placed.piece.nbytes for placed in batch.pieces))
 
         async with anyio.create_task_group() as tasks:
@@ -78,9 +112,29 @@ class _Lane:
         if self._landing is not self._staging:
             await self._copy([self._landing], [self._staging.slice(0, batch.staged_bytes)])
         returning = self._record_packing(batch)
-        await self._device.compute.submit([self._packing]).wait(self._timeout)
+        await self._pack()
         if returning:
             await self._copy(returning.keys(), returning.values())
+
+    async def land(self, batch: Batch) -> None:
+        await self._stage(batch)
+        await self._copy(
+            [piece.target.slice(0, piece.nbytes) for piece, _, _ in batch.pieces],
+            [self._staging.slice(staged, piece.nbytes) for piece, staged, _ in batch.pieces],
+        )
+
+    async def repack(self, experts: Experts, slots: Sequence[Buffer], spare: Sequence[Buffer]) -> None:
+        self._packing.reset()
+        recorder, runs, first = Recorder(self._packing), joined(spare, slots), 0
+        for aside, landed in runs:
+            recorder.copy(aside, landed)
+        for aside, landed in runs:
+            for slab, offset in experts.slabs:
+                offsets = np.arange(offset, landed.nbytes, experts.slot_bytes, dtype=np.uint64)
+                jobs = np.stack([landed.address + offsets, offsets], axis=1)
+                self._launch(recorder, _shape(self._kernels.target, slab), aside, jobs, first)
+                first += len(jobs)
+        await self._pack()
 
     async def _stage(self, batch: Batch) -> None:
         if batch.path:
@@ -97,7 +151,7 @@ class _Lane:
         self._packing.reset()
         recorder, target = Recorder(self._packing), self._kernels.target
         returning: dict[Buffer, Buffer] = {}
-        jobs = defaultdict[tuple[int, ...], list[tuple[int, int]]](list)
+        jobs = defaultdict[_Shape, list[tuple[int, int]]](list)
         for (source, into), staged, packed in batch.pieces:
             if isinstance(source, bytes):
                 recorder.copy(into, self._landing.slice(staged, len(source)))
@@ -105,18 +159,27 @@ class _Lane:
             if self._leaving and isinstance(into, HostBuffer):
                 returning[into] = self._leaving.slice(packed, source.packed_bytes)
             address = returning.get(into, into).address
-            jobs[source.tiles, *pack_numbers(target, source)].append((address, staged))
+            jobs[_shape(target, source)].append((address, staged))
 
-        kernel, start = self._kernels[pack_kernel(target, many=True)], 0
-        for (tiles, *numbers), alike in jobs.items():
-            table = self._jobs.slice(start, len(alike) * _JOB_BYTES)
-            table.view[:] = np.array(alike, "<u8").tobytes()
-            recorder.launch(
-                kernel, (tiles, len(alike), 1), target.team("pack"), [], [self._landing, table], numbers
-            )
-            start += table.nbytes
-        self._packing.close()
+        first = 0
+        for shape, alike in jobs.items():
+            self._launch(recorder, shape, self._landing, np.array(alike, np.uint64), first)
+            first += len(alike)
         return returning
+
+    def _launch(
+        self, recorder: Recorder, shape: _Shape, source: Buffer, jobs: npt.NDArray[np.uint64], first: int
+    ) -> None:
+        """`jobs` go into the lane's table from its entry `first`."""
+        (tiles, *numbers), target = shape, self._kernels.target
+        table = self._jobs.slice(first * _JOB_BYTES, jobs.nbytes)
+        table.view[:] = jobs.tobytes()
+        kernel = self._kernels[pack_kernel(target, many=True)]
+        recorder.launch(kernel, (tiles, len(jobs), 1), target.team("pack"), [], [source, table], numbers)
+
+    async def _pack(self) -> None:
+        self._packing.close()
+        await self._device.compute.submit([self._packing]).wait(self._timeout)
 
     async def _copy(self, targets: Iterable[Buffer], sources: Iterable[Buffer]) -> None:
         record_copies(self._copying, targets, sources)

@@ -114,13 +114,14 @@ class Vector:
 
 
 class Experts:
-    """A layer's routed experts. Each takes one slot: gate, up, then down."""
+    """A layer's routed experts. Each takes one slot: gate, up, then down. `slabs` has their offsets."""
 
     def __init__(self, layer: int, count: int, gate: Slab, up: Slab, down: Slab) -> None:
         self.layer = layer
         self.count = count
         self.gate_up = Stack([gate, up])
         self.down = Stack([down], self.gate_up.end)
+        self.slabs = list(zip((gate, up, down), (*self.gate_up.offsets, *self.down.offsets), strict=True))
         self.slot_bytes = round_up(self.down.end, 256)
         # Each expert's slot address, or 0.
         self.slots = Storage(f"expert slots {layer}", 8 * count, Kind.STATE)

@@ -51,7 +51,7 @@ async def load_weights(
 
     meter, stager, timeout = Meter(), None, load.window_timeout
     if plan.staging:
-        stager = Stager(device.copy, uploader, tiers, [*map(buffers, plan.staging.areas)], meter, timeout)
+        stager = Stager(device, uploader, tiers, [*map(buffers, plan.staging.areas)], meter, timeout)
     places = np.frombuffer(binding.view(plan.programs.places.at()), "<u8")[: plan.experts]
     tallies = np.frombuffer(binding.view(plan.programs.tallies.at()), "<u4")[: plan.experts]
     return ExpertStore(

@@ -125,6 +125,31 @@ async def test_a_chunk_sends_each_absent_expert_once(path, mirror):
     assert 0 < short.link_bytes == (short.ram + short.disk) * size <= 2 * 2 * tiny_model.CHOSEN * size
 
 
+@pytest.mark.parametrize("device", WITH_COPY_QUEUES)
+async def test_reads_ahead_of_a_layer_never_queue_behind_the_one_before(path, device, monkeypatch):
+    async with local_runner(path, device, prefill=PREFILL, expert_cache=4, mirror=0) as local:
+        queue, idle = local.device.compute, []
+        submit = queue.submit
+
+        def note(lists):
+            if lists[0].name == "pack":
+                idle.append(queue.idle())
+            return submit(lists)
+
+        monkeypatch.setattr(queue, "submit", note)
+        await local.answer(PROMPT[: 2 * PREFILL], 1)
+    assert idle == [True] * 2 * tiny_model.LAYERS
+
+
+@pytest.mark.parametrize("device", WITH_COPY_QUEUES)
+async def test_a_layer_may_be_packed_in_many_lists_and_runs(path, device, monkeypatch):
+    wanted = await expected(path, device)
+    async with local_runner(path, device, prefill=PREFILL, expert_cache=1, mirror=1) as local:
+        monkeypatch.setattr("strata.experts.upload.MOST_PIECES", 7)
+        monkeypatch.setattr("strata.experts.upload.joined", lambda *sides: list(zip(*sides, strict=True)))
+        assert await local.answer(PROMPT, STEPS, **SAMPLING) == wanted
+
+
 async def test_memory_need_not_be_importable(path, monkeypatch):
     wanted = await expected(path, DEVICES[0])
     monkeypatch.setattr(Device, "_import_pages", lambda *_: None)
