@@ -141,7 +141,7 @@ async def test_reads_ahead_of_a_layer_never_queue_behind_the_one_before(path, de
     assert idle == [True] * 2 * tiny_model.LAYERS
 
 
-@pytest.mark.parametrize("device", WITH_COPY_QUEUES)
+@pytest.mark.parametrize("device", DEVICES)
 async def test_a_layer_may_be_packed_in_many_lists_and_runs(path, device, monkeypatch):
     wanted = await expected(path, device)
     async with local_runner(path, device, prefill=PREFILL, expert_cache=1, mirror=1) as local:
