@@ -10,6 +10,8 @@
 #define TURNS (!ROOMY ? 2 : SIZE % 128 == 0 ? 16 : 4)
 #define EACH_BATCH(first) ROLLED for (uint first = 0; first < SIZE / 8; first += TURNS)
 #define EACH_TURN(t) EACH(t, 16, TURNS)
+// One batch of one sweep is the whole state, which then stays in registers from row to row.
+#define RESIDENT (ROOMY && SIZE == 128)
 
 // a . b, in every member.
 INLINE float dot_heads(local const Vec *a, local const Vec *b) {
@@ -26,29 +28,36 @@ INLINE Vec sum_of_lines(Vec v) {
     return v;
 }
 
-// The team of a sequence's first row takes all its rows in turn. Grid: (value heads, rows).
+// A row's inputs to the recurrence. Its output takes the place of v.
+enum { Q, K, V, GAIN, PARTS };  // the norm of the output is multiplied by the gain
+typedef struct {
+    Vec parts[PARTS][MAX_SIZE / VEC];
+    float beta, decay, q_scale, k_scale, agreement;
+} Prepared;
+
+// The team of a sequence's first row takes all its rows, and only the recurrence takes them in turn.
+// Grid: (value heads, rows).
 TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, DRAFT_WRITES, global const float *qkv,
                          global const float *tap_weights, GATE_POINTERS, global const float *output_gate,
                          global const float *norm_weights, global const Row *rows, global const uint *drafted,
                          global const uint *live, uint stride, uint key_heads, uint entries, uint length,
                          uint taps, GATE_NUMBERS, uint output_gate_stride, uint with_silu, float epsilon) {
-    local Vec heads[4][MAX_SIZE / VEC];  // q, k, v, and what the norm of the output is multiplied by
-    local Vec known[2][MAX_SIZE / VEC], read[2][MAX_SIZE / VEC];
-    local Vec changes[MAX_SIZE / VEC], outputs[MAX_SIZE / VEC];
+    local Prepared prepared[JOB_ROWS];
+    local Vec known[2][MAX_SIZE / VEC], read[2][MAX_SIZE / VEC], changes[MAX_SIZE / VEC];
     allow_registers(128);
     uint head = GRID(0), first = GRID(1), width = (2 * key_heads + GRID_SIZE(0)) * SIZE;
     if (first >= *live || (first && rows[first - 1].table == rows[first].table)) return;
-    uint end = first + 1;
-    while (end < *live && rows[end].table == rows[first].table) end++;
+    uint count = 1;
+    while (first + count < *live && rows[first + count].table == rows[first].table) count++;
     global Vec *s = AS_VECS(strip_of(state, rows[first], entries, 0));
+    Vec lines[16] = {0};
     fetch_shared(s, 4 * SIZE * SIZE, MEMBER, TEAM);
-    uint part = SMALLER(MEMBER / VECS, 2), own = MEMBER % VECS;
-    uint channel = (part == 2 ? 2 * key_heads + head : part * key_heads + head % key_heads) * VECS + own;
-    fetch_early(CONST_VECS(norm_weights) + own);
     float rate = rates[head], bias = biases[head];
 
-    ROLLED for (uint row = first; row < end; row++) {
-        uint position = rows[row].position;
+    ROLLED for (uint done = 0; done < count * PARTS * VECS; done += TEAM) {
+        uint line = (done + MEMBER) / VECS, own = (done + MEMBER) % VECS, part = line % PARTS;
+        uint r = SMALLER(line / PARTS, count - 1), row = first + r, position = rows[row].position;
+        uint channel = (part >= V ? 2 * key_heads + head : part * key_heads + head % key_heads) * VECS + own;
         global Vec *kept = AS_VECS(ring + ring_index(rows[row], 0, entries, length, width));
         global const Vec *earlier[MAX_TAPS];
         UNROLL for (uint back = 0; back < MAX_TAPS; back++) {
@@ -56,27 +65,48 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, DRAFT_W
             if (back) fetch_early(earlier[back] + channel);
             fetch_early(CONST_VECS(tap_weights + SMALLER(back, taps - 1) * width) + channel);
         }
+        fetch_early(CONST_VECS(norm_weights) + own);
         await_inputs();
 
-        global const float *own_gates = gates + row * gate_stride + head;
-        float2 logits = (float2)(own_gates[0], own_gates[gamma_start]);
-        if (MEMBER < 3 * VECS) {
+        if (RESIDENT && !done && rows[first].position)
+            EACH_TURN(t) lines[t] = s[MEMBER / 32 * SIZE * 4 + t * 32 + MEMBER % 32];
+        if (line / PARTS >= count) continue;
+        if (part != GAIN) {
             Vec latest = earlier[0][channel];
             uint reached = SMALLER(taps, position + 1);
-            heads[part][own] = convolved(earlier, tap_weights, width, taps, reached, channel);
-            if (part == 2 || head < key_heads) kept[channel] = latest;
-        } else if (MEMBER < 4 * VECS) {
+            prepared[r].parts[part][own] = convolved(earlier, tap_weights, width, taps, reached, channel);
+            if (part == V || head < key_heads) kept[channel] = latest;
+        } else {
+            global const float *own_gates = gates + row * gate_stride + head;
+            float2 logits = (float2)(own_gates[0], own_gates[gamma_start]);
             Vec z = CONST_VECS(output_gate + row * output_gate_stride)[head * VECS + own];
-            heads[3][own] = CONST_VECS(norm_weights)[own] * (with_silu ? silu(z) : sigmoid(z));
+            prepared[r].parts[GAIN][own] = CONST_VECS(norm_weights)[own] * (with_silu ? silu(z) : sigmoid(z));
+            if (own == 0) {
+                prepared[r].beta = sigmoid(logits.x);
+                prepared[r].decay = exp(rate * softplus(logits.y + bias));
+            }
         }
-        team_sync();
+    }
+    team_sync();
 
-        // q and k are not yet of length 1. The output needs only the old state: S^T q gains (k . q) change.
-        local const float *q = (local float *)heads[0] + MEMBER % 32 / 4, *k = q + MAX_SIZE;
+    // q and k are not yet of length 1. A run measures those of a row.
+    local Prepared *measured = prepared + SMALLER(RUN, count - 1);
+    float q_scale = rsqrt(dot_heads(measured->parts[Q], measured->parts[Q]) + 1e-6f) * rsqrt((float)SIZE);
+    float k_scale = rsqrt(dot_heads(measured->parts[K], measured->parts[K]) + 1e-6f);
+    float agreement = dot_heads(measured->parts[Q], measured->parts[K]);
+    if (RUN < count && RUN_LANE == 0)
+        measured->q_scale = q_scale, measured->k_scale = k_scale, measured->agreement = agreement;
+
+    ROLLED for (uint r = 0; r < count; r++) {
+        local Prepared *now = prepared + r;
+        uint row = first + r, position = rows[row].position;
+        bool is_draft = IS_DRAFT(row);
+        // The output needs only the old state: S^T q gains (k . q) change.
+        local const float *q = (local float *)now->parts[Q] + MEMBER % 32 / 4, *k = q + MAX_SIZE;
         EACH_STRIP(strip) {
             Vec with_k = 0, with_q = 0;
             if (position) EACH_BATCH(batch) EACH_TURN(t) {
-                Vec line = s[strip * SIZE * 4 + (batch + t) * 32 + MEMBER % 32];
+                Vec line = RESIDENT ? lines[t] : s[strip * SIZE * 4 + (batch + t) * 32 + MEMBER % 32];
                 with_k = fma(line, (Vec)k[(batch + t) * 8], with_k);
                 with_q = fma(line, (Vec)q[(batch + t) * 8], with_q);
             }
@@ -87,37 +117,41 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, DRAFT_W
                 read[RUN % 2][strip * 4 + RUN_LANE] = with_q;
             }
         }
-        float beta = sigmoid(logits.x), decay = exp(rate * softplus(logits.y + bias));
-        float q_scale = rsqrt(dot_heads(heads[0], heads[0]) + 1e-6f) * rsqrt((float)SIZE);
-        float k_scale = rsqrt(dot_heads(heads[1], heads[1]) + 1e-6f);
-        float agreement = dot_heads(heads[0], heads[1]);
         team_sync();
+        float decay = now->decay;
         if (MEMBER < VECS) {
-            Vec change = k_scale * beta * (heads[2][own] - decay * k_scale * (known[0][own] + known[1][own]));
-            changes[own] = change;
-            if (IS_DRAFT(row)) {
+            local Vec *v = now->parts[V] + MEMBER;
+            Vec missing = *v - decay * now->k_scale * (known[0][MEMBER] + known[1][MEMBER]);
+            Vec change = changes[MEMBER] = now->k_scale * now->beta * missing;
+            if (is_draft) {
                 global float *note = journal + note_start(rows[row].table / entries, position);
-                AS_VECS(note)[own] = heads[1][own];
-                AS_VECS(note + NOTED_CHANGE)[own] = change;
-                if (own == 0) note[NOTED_DECAY] = decay;
+                AS_VECS(note)[MEMBER] = now->parts[K][MEMBER];
+                AS_VECS(note + NOTED_CHANGE)[MEMBER] = change;
+                if (MEMBER == 0) note[NOTED_DECAY] = decay;
             }
-            outputs[own] = q_scale * fma((Vec)agreement, change, decay * (read[0][own] + read[1][own]));
+            *v = now->q_scale * fma((Vec)now->agreement, change, decay * (read[0][MEMBER] + read[1][MEMBER]));
         }
         team_sync();
 
-        Share y = {{outputs[own] * rsqrt(dot_heads(outputs, outputs) / SIZE + epsilon) * heads[3][own]}};
-        uint span = (row * GRID_SIZE(0) + head) * (SIZE / SPAN) + own / SPAN_LANES;
-        store_span(floats, rounded, halves, span, MEMBER < VECS, y);
-
-        if (IS_DRAFT(row) && row + 1 == end) return;
-        global Vec *next = IS_DRAFT(row) ? AS_VECS(trial_strip(trial, first, 0)) : s;
+        if (is_draft && r + 1 == count) break;
+        // A member reads back only what it wrote itself.
+        global Vec *next = is_draft ? AS_VECS(trial_strip(trial, first, 0)) : s;
         EACH_STRIP(strip) EACH_BATCH(batch) {
             uint start = strip * SIZE * 4 + batch * 32 + MEMBER % 32;
-            Vec old[16] = {0}, change = changes[strip * 4 + MEMBER % 4];
-            if (position) EACH_TURN(t) old[t] = s[start + t * 32];
-            EACH_TURN(t) next[start + t * 32] = fma(change, (Vec)k[(batch + t) * 8], decay * old[t]);
+            Vec change = changes[strip * 4 + MEMBER % 4];
+            if (!RESIDENT) EACH_TURN(t) lines[t] = position ? s[start + t * 32] : 0;
+            EACH_TURN(t) lines[t] = fma(change, (Vec)k[(batch + t) * 8], decay * lines[t]);
+            if (!RESIDENT || !is_draft) EACH_TURN(t) next[start + t * 32] = lines[t];
         }
         s = next;
-        team_sync();
+    }
+
+    enum { ROW_MEMBERS = MAX_SIZE / VEC };
+    ROLLED for (uint done = 0; done < count; done += TEAM / ROW_MEMBERS) {
+        uint wanted = done + MEMBER / ROW_MEMBERS, r = SMALLER(wanted, count - 1), own = MEMBER % ROW_MEMBERS % VECS;
+        local const Vec *output = prepared[r].parts[V];
+        Share y = {{output[own] * rsqrt(dot_heads(output, output) / SIZE + epsilon) * prepared[r].parts[GAIN][own]}};
+        uint span = ((first + r) * GRID_SIZE(0) + head) * (SIZE / SPAN) + own / SPAN_LANES;
+        store_span(floats, rounded, halves, span, wanted < count && MEMBER % ROW_MEMBERS < VECS, y);
     }
 }

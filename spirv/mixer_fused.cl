@@ -1,4 +1,4 @@
-// A mixer of the gated residual in two launches, for decode:
+// A mixer of the gated residual for decode, in two launches for one row and three for several:
 //
 //     R += branch;   n = norm(R);   x = mean over streams of sigmoid(up * silu(down * n / streams)) * n
 //
@@ -14,6 +14,7 @@
 #define UP_SPANS CONSTANT(5, 5)   // that each of them takes
 #include "activations.h"
 #include "branch.h"
+#include "budget_gpu.h"
 #include "partials.h"
 #include "weights.h"
 
@@ -29,7 +30,7 @@
 #define PIECE_VECS (PIECE_SPANS * SPAN_LANES)
 #define PIECE_RUNS (PIECE_VECS / TILE)
 #define ROW_COUNT (ROWS == 1 ? 1 : *live)
-#define EACH_ROW(r) EACH(r, JOB_ROWS, ROWS) if (r == 0 || r < count)
+#define EACH_ROW(r) EACH(r, JOB_ROWS, ROOMY ? JOB_ROWS : ROWS) if (r == 0 || r < count)
 #if IN_FLIGHT > 4
 #define EACH_STREAM(s) EACH(s, MAX_STREAMS, STREAMS)
 #else
@@ -38,31 +39,64 @@
 
 typedef Vec Inputs[JOB_ROWS][MAX_RANK / VEC];
 
-// A run multiplies `most` spans of a tile from `first` on, but none from `end` on. The inputs start at span
-// `origin`.
-INLINE void multiply(local Partials partials, global const uchar *tile, uint blocks, uint first, uint most,
-                     uint end, local Inputs inputs, uint origin, uint count) {
-    float sums[JOB_ROWS] = {0};
-    uint together = ROWS == 1 ? SMALLER(most, IN_FLIGHT / 2) : 1;
-    ROLLED for (uint done = 0; done < most; done += together) EACH(i, IN_FLIGHT / 2, together) {
-        // Past the end it repeats a span with no weight: a branch would hold back the loads.
-        uint span = SMALLER(first + done + i, end - 1);
-        float weight = done + i < most && first + done + i < end;
-        Vec weights[SPAN_LANES];
-        decode_to_floats(weights, block_of(tile, blocks, span / BLOCK_SPANS, RUN_LANE), span % BLOCK_SPANS);
-        EACH_ROW(r) {
-            Vec sum = 0;
-            EACH_WORD(w) sum = fma(weights[w], inputs[r][(span - origin) * SPAN_LANES + w], sum);
-            sums[r] = fma(weight, sum_of(sum), sums[r]);
-        }
-    }
-    EACH_ROW(r) partials[r][MEMBER] = sums[r];
+// A run's work: `most` spans of a tile from `first` on, but none from `end` on. Neighbouring runs take
+// the same spans of different tiles, and so read the same inputs. `place` is that of its partial sums, in runs.
+typedef struct {
+    global const uchar *tile;
+    uint blocks, first, most, end, place;
+} Slice;
+
+#define BATCH (IN_FLIGHT / 2)  // spans whose loads are in flight together
+#define HOLDS_SPANS (HOLDS && BLOCK_SPANS == 1 && BLOCK_WORDS <= 16)
+#define EACH_OF_BATCH(i) EACH(i, BATCH, slice.most)
+
+// Past the end it repeats a span: a branch would hold back the loads.
+INLINE uint span_at(Slice slice, uint index) { return SMALLER(slice.first + index, slice.end - 1); }
+
+INLINE Block block_at(Slice slice, uint index) {
+    return block_of(slice.tile, slice.blocks, span_at(slice, index) / BLOCK_SPANS, RUN_LANE);
 }
 
-INLINE void fetch(global const uchar *tile, uint blocks, uint first, uint most, uint end) {
-    Block block = block_of(tile, blocks, first / BLOCK_SPANS, 0);
-    if (first < end) fetch_spans(block, first % BLOCK_SPANS, SMALLER(most, end - first));
+// What can be done before the inputs are known.
+INLINE void begin(Held *held, Slice slice) {
+    if (HOLDS_SPANS) EACH_OF_BATCH(i) hold(held[i], block_at(slice, i));
+    if (HOLDS_SPANS && slice.most <= BATCH || slice.first >= slice.end) return;
+    Block block = block_of(slice.tile, slice.blocks, slice.first / BLOCK_SPANS, 0);
+    fetch_spans(block, slice.first % BLOCK_SPANS, SMALLER(slice.most, slice.end - slice.first));
 }
+
+// The inputs start at span `origin`.
+INLINE void multiply(local Partials partials, Held *held, Slice slice, local Inputs inputs, uint origin,
+                     uint count) {
+    float sums[JOB_ROWS] = {0};
+    ROLLED for (uint done = 0; done < slice.most; done += BATCH) {
+        if (HOLDS_SPANS && slice.most > BATCH && done) EACH_OF_BATCH(i) hold(held[i], block_at(slice, done + i));
+        EACH_OF_BATCH(i) {
+            uint span = span_at(slice, done + i);
+            float weight = done + i < slice.most && slice.first + done + i < slice.end;
+            Vec weights[SPAN_LANES];
+            Block block = HOLDS_SPANS ? held_block(held[i]) : block_at(slice, done + i);
+            decode_to_floats(weights, block, span % BLOCK_SPANS);
+            EACH_ROW(r) {
+                Vec sum = 0;
+                EACH_WORD(w) sum = fma(weights[w], inputs[r][(span - origin) * SPAN_LANES + w], sum);
+                sums[r] = fma(weight, sum_of(sum), sums[r]);
+            }
+        }
+    }
+    EACH_ROW(r) partials[r][slice.place * TILE + RUN_LANE] = sums[r];
+}
+
+#define MULTIPLY(rows) multiply(partials, held, slice, inputs, origin, rows)
+
+// A team takes two rows at a time, of up to MAX_RANK inputs. Rows past the count repeat the last.
+#define ROW_VECS (MAX_RANK / VEC)
+#define EACH_TURN(t) EACH(t, JOB_ROWS / 2, divide_up(ROWS, 2))
+#define TURN_ROW(t) (2 * (t) + RUN / (ROW_VECS / TILE))
+#define SOURCE_ROW(t) SMALLER(TURN_ROW(t), count - 1)
+
+// With several rows, every team would read all the experts' results again, so the host adds those first.
+#define ONLY_PLAIN_BRANCHES if (ROWS > 1) shares = shared = 0
 
 // `down` times a piece of weights * (R + branch), to sums[row][stream][piece][stride], and that piece's
 // sum of squares. It leaves R as it was. Grid: (groups of tiles, pieces of a stream, streams).
@@ -73,26 +107,31 @@ TEAM_KERNEL void lower(global float *sums, global float *squares, global const u
     local Partials partials;
     local float run_squares[JOB_ROWS][PIECE_RUNS];
     allow_registers(128);
+    ONLY_PLAIN_BRANCHES;
     enum { SLICES = RUNS / TEAM_TILES, SLICE_SPANS = PIECE_SPANS / SLICES };
     uint stream = GRID(2), blocks = STREAMS * SPANS / BLOCK_SPANS, vecs = SPANS * SPAN_LANES;
-    uint origin = stream * SPANS + GRID(1) * PIECE_SPANS, first = origin + RUN % SLICES * SLICE_SPANS;
-    uint own_tile = SMALLER(GRID(0) * TEAM_TILES + RUN / SLICES, tiles - 1);
-    global const uchar *tile = tile_of(matrix, own_tile, blocks);
-    fetch(tile, blocks, first, SLICE_SPANS, (stream + 1) * SPANS);
-    uint i = GRID(1) * PIECE_VECS + MEMBER % PIECE_VECS, at = SMALLER(i, vecs - 1);
+    uint origin = stream * SPANS + GRID(1) * PIECE_SPANS, share = RUN / TEAM_TILES, own_tile = RUN % TEAM_TILES;
+    global const uchar *tile = tile_of(matrix, SMALLER(GRID(0) * TEAM_TILES + own_tile, tiles - 1), blocks);
+    uint first = origin + share * SLICE_SPANS, end = (stream + 1) * SPANS;
+    Slice slice = {tile, blocks, first, SLICE_SPANS, end, own_tile * SLICES + share};
+    Held held[BATCH];
+    begin(held, slice);
+    uint i = GRID(1) * PIECE_VECS + MEMBER % PIECE_VECS, at = SMALLER(i, vecs - 1), count = ROW_COUNT;
     Vec weight = CONST_VECS(weights)[stream * vecs + at];
     await_inputs();
 
-    uint count = ROW_COUNT;
-    ROLLED for (uint r = RUN / PIECE_RUNS; r < count; r += RUNS / PIECE_RUNS) {
-        Vec x = CONST_VECS(residual)[(r * STREAMS + stream) * vecs + at];
-        if (terms) x = WITH_BRANCH(x, r, stream, STREAMS, at);
-        inputs[r][MEMBER % PIECE_VECS] = x * weight;
-        float square = lanes_sum(i < vecs ? sum_of(x * x) : 0, TILE);
-        if (RUN_LANE == 0) run_squares[r][RUN % PIECE_RUNS] = square;
+    if (TURN_ROW(0) < ROWS) {
+        Vec x[JOB_ROWS / 2];
+        EACH_TURN(t) x[t] = CONST_VECS(residual)[(SOURCE_ROW(t) * STREAMS + stream) * vecs + at];
+        if (terms) EACH_TURN(t) x[t] = WITH_BRANCH(x[t], SOURCE_ROW(t), stream, STREAMS, at);
+        EACH_TURN(t) {
+            inputs[TURN_ROW(t)][MEMBER % PIECE_VECS] = x[t] * weight;
+            float square = lanes_sum(i < vecs ? sum_of(x[t] * x[t]) : 0, TILE);
+            if (RUN_LANE == 0) run_squares[TURN_ROW(t)][RUN % PIECE_RUNS] = square;
+        }
     }
     team_sync();
-    multiply(partials, tile, blocks, first, SLICE_SPANS, (stream + 1) * SPANS, inputs, origin, count);
+    FOR_ROWS(count, MULTIPLY);
     team_sync();
 
     uint r = RUN % JOB_ROWS, piece = (r * STREAMS + stream) * PIECES + GRID(1);
@@ -108,53 +147,76 @@ TEAM_KERNEL void lower(global float *sums, global float *squares, global const u
     }
 }
 
-// The rest, for one span of every stream. The columns of `sums` from RANK on go to `low`, which so has the
-// next branch's `inject`. Grid: (SPANS).
+// The norm's factor for a line, which is a stream of a row.
+INLINE float factor_of(global const float *squares, uint line, float epsilon) {
+    float square = 0;
+    EACH(p, MAX_PIECES, PIECES) square += squares[line * PIECES + p];
+    return rsqrt(square * (1.0f / (SPANS * SPAN)) + epsilon);
+}
+
+// Vec `i` of a row's whole product with `down`. The first RANK columns become the inputs of `up`, and the
+// others are the next branch's `inject`.
+INLINE Vec joined(global const float *sums, global const float *squares, uint row, uint i, uint stride,
+                  float epsilon) {
+    Vec sum = 0;
+    EACH_STREAM(stream) {
+        uint line = row * STREAMS + stream;
+        Vec part = 0;
+        EACH(p, MAX_PIECES, PIECES) part += CONST_VECS(sums + (line * PIECES + p) * stride)[i];
+        sum = fma((Vec)factor_of(squares, line, epsilon), part, sum);
+    }
+    return i < RANK / VEC ? silu(sum * (1.0f / STREAMS)) : sum;
+}
+
+// For several rows, what each team of `raise` does for itself with one. Grid: (rows).
+TEAM_KERNEL void join(global float *low, global const float *sums, global const float *squares,
+                      global const uint *live, uint stride, float epsilon) {
+    allow_registers(128);
+    bool idle = GRID(0) >= *live || MEMBER >= stride / VEC;
+    await_inputs();
+    if (!idle) AS_VECS(low + GRID(0) * stride)[MEMBER] = joined(sums, squares, GRID(0), MEMBER, stride, epsilon);
+}
+
+// The rest, for one span of every stream. `low` gets or has each row's `inject`. Grid: (SPANS).
 TEAM_KERNEL void raise(FORMS, global float *residual, global float *low, global const uchar *matrix,
                        global const float *sums, global const float *squares, global const float *weights,
                        BRANCH_POINTERS, global const uint *live, uint stride, float epsilon, BRANCH_NUMBERS) {
     local Inputs inputs;
     local Partials partials;
-    local float factors[JOB_ROWS * MAX_STREAMS];  // a line is a stream of a row
-    local Vec weighted[JOB_ROWS * MAX_STREAMS][SPAN_LANES];
+    local Vec normed[JOB_ROWS * MAX_STREAMS][SPAN_LANES];
     allow_registers(128);
-    uint slices = UP_SLICES, place = SMALLER(RUN / slices, 2 * STREAMS - 1), lane = MEMBER % SPAN_LANES;
-    uint blocks = RANK / SPAN / BLOCK_SPANS, first = RUN % slices * UP_SPANS;
-    global const uchar *tile = tile_of(matrix, 2 * (place / 2 * SPANS + GRID(0)) + place % 2, blocks);
-    fetch(tile, blocks, first, UP_SPANS, RANK / SPAN);
-    fetch_early(weights + (place / 2 * SPANS + GRID(0)) * SPAN);
+    ONLY_PLAIN_BRANCHES;
+    uint slices = UP_SLICES, share = RUN / 2 % slices, own_tile = RUN / 2 / slices * 2 + RUN % 2;
+    uint blocks = RANK / SPAN / BLOCK_SPANS, origin = 0, count = ROW_COUNT, lane = MEMBER % SPAN_LANES;
+    uint span = SMALLER(own_tile / 2, STREAMS - 1) * SPANS + GRID(0);
+    global const uchar *tile = tile_of(matrix, 2 * span + RUN % 2, blocks);
+    Slice slice = {tile, blocks, share * UP_SPANS, UP_SPANS, RANK / SPAN, own_tile * slices + share};
+    Held held[BATCH];
+    begin(held, slice);
+    fetch_early(weights + span * SPAN);
     await_inputs();
 
-    // The team's last members take this loop while its first take the next.
-    uint count = ROW_COUNT;
+    Vec lows[JOB_ROWS / 2];
+    uint i = SMALLER(MEMBER % ROW_VECS, RANK / VEC - 1);
+    if (ROWS > 1) EACH_TURN(t) lows[t] = CONST_VECS(low + SOURCE_ROW(t) * stride)[i];
+    // With one row, the team's last members take this loop while its first join the sums.
     ROLLED for (uint line = (TEAM - 1 - MEMBER) / SPAN_LANES; line < count * STREAMS; line += TEAM_SPANS) {
         uint r = ROWS == 1 ? 0 : line / STREAMS, stream = line - r * STREAMS;
         global Vec *own = AS_VECS(residual) + vec_of(line * SPANS + GRID(0), 0);
         Vec x = *own, weight = CONST_VECS(weights)[vec_of(stream * SPANS + GRID(0), 0)];
+        float factor = factor_of(squares, line, epsilon);
         if (terms) *own = x = WITH_BRANCH(x, r, stream, STREAMS, vec_of(GRID(0), 0));
-        weighted[line][lane] = x * weight;
+        normed[line][lane] = x * weight * factor;
     }
-    uint vecs = (RANK + TILE) / VEC;
-    ROLLED for (uint item = MEMBER; item < count * vecs; item += TEAM) {
-        uint r = ROWS == 1 ? 0 : item / vecs, i = SMALLER(item - r * vecs, stride / VEC - 1);
-        Vec sum = 0;
-        EACH_STREAM(stream) {
-            uint first = (r * STREAMS + stream) * PIECES;
-            Vec part = 0;
-            float square = 0;
-            EACH(p, MAX_PIECES, PIECES) {
-                part += CONST_VECS(sums + (first + p) * stride)[i];
-                square += squares[first + p];
-            }
-            float factor = rsqrt(square * (1.0f / (SPANS * SPAN)) + epsilon);
-            sum = fma((Vec)factor, part, sum);
-            if (i == 0) factors[r * STREAMS + stream] = factor;
-        }
-        if (item - r * vecs < RANK / VEC) inputs[r][i] = silu(sum * (1.0f / STREAMS));
-        else if (GRID(0) == 0 && RANK < stride) AS_VECS(low + r * stride)[i] = sum;
+    if (ROWS > 1) {
+        EACH_TURN(t) inputs[TURN_ROW(t)][MEMBER % ROW_VECS] = lows[t];
+    } else if (MEMBER < stride / VEC) {
+        Vec sum = joined(sums, squares, 0, MEMBER, stride, epsilon);
+        if (MEMBER < RANK / VEC) inputs[0][MEMBER] = sum;
+        else if (GRID(0) == 0) AS_VECS(low)[MEMBER] = sum;
     }
     team_sync();
-    multiply(partials, tile, blocks, first, UP_SPANS, RANK / SPAN, inputs, 0, count);
+    FOR_ROWS(count, MULTIPLY);
     team_sync();
 
     if (MEMBER >= JOB_ROWS * SPAN_LANES) return;
@@ -162,7 +224,7 @@ TEAM_KERNEL void raise(FORMS, global float *residual, global float *low, global 
     Vec mixed = 0;
     EACH_STREAM(stream) {
         Vec gate = sigmoid(total_of(partials[r], slices, stream * SPAN_LANES + lane));
-        mixed = fma(gate, weighted[r * STREAMS + stream][lane] * factors[r * STREAMS + stream], mixed);
+        mixed = fma(gate, normed[r * STREAMS + stream][lane], mixed);
     }
     Share y = {{mixed * (1.0f / STREAMS)}};
     store_span(floats, rounded, halves, r * SPANS + GRID(0), MEMBER / SPAN_LANES < count, y);

@@ -9,7 +9,7 @@
 #endif
 
 KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint output_stride,
-                    uint team_tiles, uint slices, uint following) {
+                    uint team_tiles, uint slices, uint dense_rows, uint following) {
 #ifdef CPU
     TAKE_JOB(ROWS == 1 ? 1 : BATCH_ROWS);
     uint starts[BATCH_ROWS];
@@ -25,24 +25,25 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     }
 #else
     local Partials partials;
-    allow_registers(80);
-    uint place = RUN / slices, tile = GRID(0) * team_tiles + place;
+    Held held[DEPTH];
+    allow_registers(96);
+    Slice slice = own_slice(blocks, team_tiles, slices);
+    uint tile = GRID(0) * team_tiles + slice.place;
+    slice.tile = tile_of(matrix, tile, blocks);
+    if (ROWS > 1 && !jobs && GRID(1) * dense_rows >= *live) return;
     if (jobs) fetch_tables(slots);
-    else if (tile < tiles) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
+    else if (tile < tiles) begin_slice(held, slice);
     await_inputs();
-    TAKE_JOB(ROWS);
-    uint starts[JOB_ROWS];
-    EACH(r, JOB_ROWS, ROWS) starts[r] = INPUT_START(r);
+    TAKE_JOB(JOB_SIZE);
     if (tile < tiles) {
-        global const uchar *bytes = tile_of(matrix, tile, blocks);
-        if (jobs) fetch_tile(bytes, blocks, slices);
-        multiply_slice(partials, bytes, blocks, slices, input, starts, count);
+        slice.tile = tile_of(matrix, tile, blocks);
+        if (jobs) begin_slice(held, slice);
+        FOR_ROWS(count, MULTIPLY_JOB);
     }
     fetch_following(tile_of(matrix, tiles, blocks), following);
     team_sync();
-    uint r = RUN % slices * 4 + RUN_LANE / 4;
-    ROLLED for (; tile < tiles && r < count; r += 4 * slices)
+    ROLLED for (uint r = slice.first * 4 + RUN_LANE / 4; tile < tiles && r < count; r += 4 * slices)
         AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile * 4 + RUN_LANE % 4] =
-            total_of(partials[r], slices, place * 4 + RUN_LANE % 4);
+            total_of(partials[r], slices, slice.place * 4 + RUN_LANE % 4);
 #endif
 }

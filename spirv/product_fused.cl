@@ -6,18 +6,21 @@
 #include "product_gpu.h"
 
 // `following` counts the bytes after the matrix that the next launch will read.
-KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint following) {
+KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint dense_rows, uint following) {
     local Partials partials;
+    Held held[DEPTH];
     allow_registers(96);
-    uint place = RUN / slices, tile = place / 2 * tiles + 2 * GRID(0) + place % 2;
+    Slice slice = own_slice(blocks, 4, slices);
+    uint tile = slice.place / 2 * tiles + 2 * GRID(0) + slice.place % 2;
+    slice.tile = tile_of(matrix, tile, blocks);
+    if (ROWS > 1 && !jobs && GRID(1) * dense_rows >= *live) return;
     if (jobs) fetch_tables(slots);
-    else fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
+    else begin_slice(held, slice);
     await_inputs();
-    TAKE_JOB(ROWS);
-    uint starts[JOB_ROWS];
-    EACH(r, JOB_ROWS, ROWS) starts[r] = INPUT_START(r);
-    if (jobs) fetch_tile(tile_of(matrix, tile, blocks), blocks, slices);
-    multiply_slice(partials, tile_of(matrix, tile, blocks), blocks, slices, input, starts, count);
+    TAKE_JOB(JOB_SIZE);
+    slice.tile = tile_of(matrix, tile, blocks);
+    if (jobs) begin_slice(held, slice);
+    FOR_ROWS(count, MULTIPLY_JOB);
     fetch_following(tile_of(matrix, 2 * tiles, blocks), following);
     team_sync();
     if (MEMBER >= JOB_ROWS * SPAN_LANES) return;

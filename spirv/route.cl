@@ -12,7 +12,7 @@ INLINE uint count_above(ulong rank, local const ulong *ranks, uint count) {
 }
 
 // Takes a row's `chosen` best experts, best first, and a softmax over them. Grid: (rows).
-// With `jobs`, each pair also becomes a job of its own, which saves grouping a lone row.
+// With `jobs`, each pair also becomes a job of its own, and they need no grouping.
 // With `tallies`, each choice is counted.
 TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, global uint *tallies,
                        global const float *logits, global const uint *live, uint experts, uint chosen,
@@ -22,7 +22,10 @@ TEAM_KERNEL void route(global uint *ids, global float *shares, global Job *jobs,
     local uint count, best[MAX_EXPERTS];
     bool idle = GRID(0) >= *live;
     await_inputs();
-    if (idle) return;
+    if (idle) {
+        if (jobs) for (uint place = MEMBER; place < chosen; place += TEAM) jobs[GRID(0) * chosen + place] = (Job){0};
+        return;
+    }
     _Pragma("unroll 4") for (uint e = MEMBER; e < experts; e += TEAM)
         values[e] = logits[(ulong)GRID(0) * stride + e];
 

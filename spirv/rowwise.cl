@@ -28,7 +28,10 @@ TEAM_KERNEL void norm(FORMS, global float *input,
 // Grid: (rows, teams per stream, streams).
 TEAM_KERNEL void add(global float *target, BRANCH_POINTERS, global const uint *live, uint spans, uint stride,
                      BRANCH_NUMBERS) {
-    if (GRID(0) >= *live) return;
+    allow_registers(96);
+    bool idle = GRID(0) >= *live;
+    await_inputs();
+    if (idle) return;
     global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride + GRID(2) * spans * SPAN);
     for (uint i = GRID(1) * TEAM + MEMBER; i < spans * (SPAN / VEC); i += GRID_SIZE(1) * TEAM)
         x[i] = WITH_BRANCH(x[i], GRID(0), GRID(2), GRID_SIZE(2), i);

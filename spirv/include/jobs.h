@@ -17,10 +17,10 @@
     uint first_row = GRID(1) * (most), count = 1;                                                  \
     if (job) {                                                                                     \
         uint expert = job->expert;                                                                 \
-        if ((most) > 1) count = job->count;                                                        \
-        if (!count || !slots[expert]) return;                                                      \
+        if (ROWS > 1) count = job->count;                                                          \
+        if (!job->count || !slots[expert]) return;                                                 \
         matrix = (global const uchar *)(slots[expert] + offset);                                   \
-    } else if ((most) > 1) {                                                                       \
+    } else if (ROWS > 1) {                                                                         \
         if (first_row >= *live) return;                                                            \
         count = SMALLER(*live - first_row, most);                                                  \
     }

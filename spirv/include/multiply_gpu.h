@@ -3,11 +3,12 @@
 // A row's arithmetic is the same whatever its companions, so its result is too, to the bit.
 #pragma once
 #include "activations.h"
+#include "budget_gpu.h"
 #include "weights.h"
 #include "window.h"
 
 // Row 0 needs no test, which leaves the one-row kernel free of branches.
-#define EACH_ROW(r, count) EACH(r, JOB_ROWS, ROWS) if (r == 0 || r < (count))
+#define EACH_ROW(r, count) EACH(r, JOB_ROWS, ROOMY ? JOB_ROWS : ROWS) if (r == 0 || r < (count))
 
 #ifdef FLOAT_WEIGHTS
 
@@ -66,7 +67,8 @@ INLINE void multiply_span(Real *sums, Block block, uint span, global const uint 
 INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
 #define MULTIPLY_SPAN(span) multiply_span(sums, block, span, input, starts, count)
     // Unrolled for eight rows, a block outgrows an A770's registers.
-    if (LARGE_DECODER | ROWS > 1) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
+    bool rolled = !HOLDS & (LARGE_DECODER | (ROOMY ? count : ROWS) > 1);
+    if (rolled) ROLLED for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
     else UNROLL for (uint span = 0; span < BLOCK_SPANS; span++) MULTIPLY_SPAN(span);
 }
 

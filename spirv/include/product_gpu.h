@@ -1,6 +1,7 @@
 // A team's share of a product on a GPU. A lane owns a row of the matrix, and `slices` runs of 16 lanes
 // share a tile's blocks.
 #pragma once
+#include "jobs.h"
 #include "multiply_gpu.h"
 #include "partials.h"
 
@@ -8,9 +9,15 @@
 #define SMALL_DEPTH (BLOCK_WORDS <= 4 ? 5 : BLOCK_WORDS <= 8 ? 4 : BLOCK_WORDS <= 2 * IN_FLIGHT ? 2 : 1)
 #define DEPTH (BLOCK_SPANS > 2 ? 1 : SMALL_DEPTH)
 
-// The runs that share a tile ask for all of it.
-INLINE void fetch_tile(global const uchar *tile, uint blocks, uint slices) {
-    fetch_shared(tile, blocks * (TILE * BLOCK_BYTES), RUN % slices * TILE + RUN_LANE, slices * TILE);
+// A run's work: every `step`th of a tile's blocks, from `first` on. `place` counts the team's tiles.
+typedef struct {
+    global const uchar *tile;
+    uint blocks, first, step, place;
+} Slice;
+
+// Neighbouring runs take the same slice of different tiles, and so read the same input.
+INLINE Slice own_slice(uint blocks, uint team_tiles, uint slices) {
+    return (Slice){0, blocks, RUN / team_tiles, slices, RUN % team_tiles};
 }
 
 // The first team asks for the tables on the way to an expert's weights.
@@ -27,17 +34,47 @@ INLINE void fetch_following(global const uchar *start, uint nbytes) {
     fetch_shared(start, nbytes, GRID(0) * get_local_size(0) + MEMBER, GRID_SIZE(0) * get_local_size(0));
 }
 
-// `starts` are where the job's rows begin in `input`.
-INLINE void multiply_slice(local Partials partials, global const uchar *tile, uint blocks, uint slices,
-                           global const uint *input, uint *starts, uint count) {
-#define MULTIPLY(b)                                                                                \
-    multiply_block(sums, block_of(tile, blocks, b, RUN_LANE), input + (b) * BLOCK_INPUT, starts, count)
-    Real sums[JOB_ROWS] = {0};
-    uint b = RUN % slices;
-    if ((DEPTH > 1) & (ROWS == 1)) {
-        ROLLED for (; b + (DEPTH - 1) * slices < blocks; b += DEPTH * slices)
-            UNROLL for (uint i = 0; i < DEPTH; i++) MULTIPLY(b + i * slices);
-    }
-    ROLLED for (; b < blocks; b += slices) MULTIPLY(b);
-    EACH_ROW(r, count) partials[r][MEMBER] = sums[r];
+// Whether the slice has DEPTH blocks from `b` on, to take together.
+INLINE bool has_group(Slice slice, uint b) {
+    return (HOLDS | (DEPTH > 1) & (ROWS == 1)) && b + (DEPTH - 1) * slice.step < slice.blocks;
 }
+
+#define BLOCK(b) block_of(slice.tile, slice.blocks, b, RUN_LANE)
+
+INLINE void hold_group(Held *held, Slice slice, uint b) {
+    if (has_group(slice, b)) UNROLL for (uint i = 0; i < DEPTH; i++) hold(held[i], BLOCK(b + i * slice.step));
+}
+
+// What can be done before the input is known. The runs that share a tile ask for all that they do not hold.
+INLINE void begin_slice(Held *held, Slice slice) {
+    hold_group(held, slice, slice.first);
+    if (!HOLDS || slice.blocks != DEPTH * slice.step)
+        fetch_shared(slice.tile, slice.blocks * (TILE * BLOCK_BYTES), slice.first * TILE + RUN_LANE,
+                     slice.step * TILE);
+}
+
+// `starts` are where the rows begin in `input`.
+INLINE void multiply_slice(local Partials partials, Held *held, Slice slice, global const uint *input,
+                           uint *starts, uint rows) {
+#define MULTIPLY(block) multiply_block(sums, block, input + b * BLOCK_INPUT, starts, rows)
+    Real sums[JOB_ROWS] = {0};
+    uint b = slice.first;
+    if (HOLDS | DEPTH > 1) ROLLED while (has_group(slice, b)) {
+        UNROLL for (uint i = 0; i < DEPTH; i++, b += slice.step) MULTIPLY(HOLDS ? held_block(held[i]) : BLOCK(b));
+        EACH_ROW(r, rows) sums[r] = by_now(sums[r]);
+        hold_group(held, slice, b);
+    }
+    if (!HOLDS | DEPTH > 1) ROLLED for (; b < slice.blocks; b += slice.step) MULTIPLY(BLOCK(b));
+    EACH_ROW(r, rows) partials[r][(slice.place * slice.step + slice.first) * TILE + RUN_LANE] = sums[r];
+}
+
+// For FOR_ROWS, after `begin_slice` and TAKE_JOB. It takes the kernel's variables by name.
+#define MULTIPLY_JOB(rows)                                                                         \
+    do {                                                                                           \
+        uint starts[JOB_ROWS];                                                                     \
+        EACH(r, JOB_ROWS, ROOMY ? rows : ROWS) starts[r] = INPUT_START(r);                         \
+        multiply_slice(partials, held, slice, input, starts, rows);                                \
+    } while (0)
+
+// The rows that a job takes: a routed one as many as its record has room for.
+#define JOB_SIZE (ROWS == 1 | jobs != 0 ? ROWS : dense_rows)

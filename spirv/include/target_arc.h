@@ -40,6 +40,8 @@ INLINE uint half_pair(float2 v) { return as_uint(CONVERT(v, half2)); }
 INLINE void fetch_early(global const void *address) {}
 INLINE void await_inputs(void) {}
 
+INLINE float by_now(float value) { return value; }
+
 INLINE void team_sync(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 
 INLINE uint local_add(local uint *counter, uint amount) { return atomic_add(counter, amount); }

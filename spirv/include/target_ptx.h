@@ -92,6 +92,12 @@ INLINE void fetch_early(global const void *address) {
 // constants and the window's records.
 INLINE void await_inputs(void) { __asm volatile("// await inputs" : : : "memory"); }
 
+// Keeps the compiler from putting off a sum, and holding all its terms meanwhile.
+INLINE float by_now(float value) {
+    __asm volatile("" : "+f"(value));
+    return value;
+}
+
 INLINE void team_sync(void) { __syncthreads(); }
 
 INLINE uint local_add(local uint *counter, uint amount) { return __sync_fetch_and_add(counter, amount); }

@@ -37,12 +37,18 @@ typedef struct {
     global const uint *words;
     global const ushort *lone;
     uint row, index;
+    const uint *held;  // see `hold`
 } Block;
 
 // The block's word `index`, counted without its lone field.
 INLINE Word word(Block block, uint index);
 
-INLINE Real lone_half(Block block) { return from_half(*(global const Short *)(block.lone + block.row)); }
+INLINE Real lone_half(Block block) {
+#ifdef PTX
+    if (block.held) return from_half((Short)block.held[0]);
+#endif
+    return from_half(*(global const Short *)(block.lone + block.row));
+}
 INLINE Real low_half(Word w) { return from_half(CAST(w, Short)); }
 INLINE Real high_half(Word w) { return low_half(w >> 16); }
 INLINE Real real(Word w) { return CAST(__builtin_astype(w, Whole), Real); }
@@ -92,6 +98,9 @@ typedef struct {
 #endif
 
 INLINE Word word(Block block, uint index) {
+#ifdef PTX
+    if (block.held) return block.held[1 + index];
+#endif
 #if !defined(CPU) && !defined(GRID_TYPE)
     if (BLOCK_WORDS % 4 == 0 | index < BLOCK_WORDS / 4 * 4)
         return one_of_four((global const uint4 *)block.words + index / 4 * TILE + block.row, index % 4);
@@ -113,6 +122,24 @@ INLINE Word word(Block block, uint index) {
     return run_word(block.words + index * TILE);
 #endif
 }
+
+// A launch that starts ahead of its barrier, and has the registers, reads its first weights meanwhile.
+#if defined(PTX) && !defined(GRID_TYPE)
+#define HOLDS 1
+#else
+#define HOLDS 0
+#endif
+typedef uint Held[1 + BLOCK_WORDS];
+
+// Reads a lane's part of a block into `held`. Only constants may index its words then.
+INLINE void hold(Held held, Block block) {
+#if HOLDS
+    if (BLOCK_BYTES % 4) held[0] = block.lone[block.row];
+    UNROLL for (uint i = 0; i < BLOCK_WORDS; i++) held[1 + i] = word(block, i);
+#endif
+}
+
+INLINE Block held_block(Held held) { return (Block){.held = held}; }
 
 #ifndef FLOAT_WEIGHTS
 // `decode`, with any indices replaced by their levels.
@@ -165,5 +192,5 @@ INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint b
 INLINE Block block_of(global const uchar *tile, uint blocks, uint index, uint row) {
     global const uint *words = (global const uint *)(tile + blocks * (TILE * (BLOCK_BYTES % 4)));
     global const ushort *lone = (global const ushort *)tile + index * TILE;
-    return (Block){words + index * (BLOCK_WORDS * TILE), lone, row, index};
+    return (Block){words + index * (BLOCK_WORDS * TILE), lone, row, index, 0};
 }

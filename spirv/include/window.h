@@ -8,6 +8,18 @@
 #define JOB_ROWS 8   // rows that share one reading of a matrix
 #define MAX_EXPERTS 1024
 
+// Calls ACTION with a number of rows that covers `count`. With registers to spare, that is one of a few
+// literals: a test for each row would make every load wait for the row before.
+#ifdef PTX
+#define FOR_ROWS(count, ACTION)                                                                    \
+    if (ROWS == 1 || (count) == 1) ACTION(1);                                                      \
+    else if ((count) == 2) ACTION(2);                                                              \
+    else if ((count) <= 4) ACTION(4);                                                              \
+    else ACTION(JOB_ROWS)
+#else
+#define FOR_ROWS(count, ACTION) ACTION(count)
+#endif
+
 typedef struct {
     uint token;
     uint position;

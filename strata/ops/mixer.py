@@ -1,10 +1,11 @@
 """The mixers of a gated residual, which has several streams."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from strata.ops.products import job_rows, project
 from strata.ops.records import SPAN, TILE, divide_up
-from strata.ops.rowwise import Branch, branch_numbers, branch_pointers, mix_streams, norm, silu
+from strata.ops.rowwise import Branch, add, branch_numbers, branch_pointers, mix_streams, norm, silu
 from strata.ops.step import Rows, Step
 from strata.ops.weights import Matrix, Vector
 
@@ -40,6 +41,9 @@ class Mixer:
         pieces = divide_up(spans, _PIECE_SPANS)
         rows, slices = job_rows(step), _MAX_STREAMS // self.streams
         constants = rows, self.streams, spans, rank, slices, divide_up(rank // SPAN, slices)
+        if rows > 1 and pending and (pending.shares or pending.shared):
+            add(step, residual, pending)
+            pending = None
         sums = step.scratch("mixer sums", 4 * step.rows * self.streams * pieces * stride)
         squares = step.scratch("mixer squares", 4 * step.rows * self.streams * pieces)
         common = [self.weights.storage.at(), *branch_pointers(pending), step.live]
@@ -52,8 +56,12 @@ class Mixer:
                 *(run.tiles, stride, *branch_numbers(pending)),
             )
         x, low = step.new_input("mixed", spans * SPAN), step.new_rows("mixer low", stride)
+        up = partial(step.target.kernel, "mixer_fused", weights=self.up.slabs[0].type.name)
+        if rows > 1:
+            reads = [sums, squares, step.live]
+            step.launch(up("join", *constants), [step.rows], [low.floats], reads, stride, self.epsilon)
         step.launch(
-            step.target.kernel("mixer_fused", "raise", *constants, weights=self.up.slabs[0].type.name),
+            up("raise", *constants),
             [spans],
             [*x.forms, residual.floats, low.floats],
             [self.up.storage.at(), sums, squares, *common],

@@ -28,6 +28,7 @@ class Jobs:
 
     records: Region
     count: int
+    rows: int  # that a record has room for
     slots: Region
     chosen: int  # experts per row
 
@@ -57,12 +58,13 @@ def project_gated(step: Step, x: Rows, gate_up: Stack, place: Region | Jobs, fol
         return swiglu(step, *_multiply(step, x, gate_up.runs, place, following))
     y = step.new_input("hidden", run.slab.rows, _fan_out(place))
     slices = _slices(step, run, place, _GPU_RUNS // _GATED_TILES)
+    rows, jobs = _jobs(step, place, y.spans)
     step.launch(
-        step.target.kernel("product_fused", "gated", job_rows(step), weights=run.slab.type.name),
-        [y.spans, _job_count(step, place)],
+        step.target.kernel("product_fused", "gated", _most_rows(step, place), weights=run.slab.type.name),
+        [y.spans, jobs],
         y.forms,
         _reads(step, decode_form(x, run), run, place),
-        *(run.offset, y.fan_out // x.fan_out, run.slab.tiles, run.slab.blocks, slices, following),
+        *(run.offset, y.fan_out // x.fan_out, run.slab.tiles, run.slab.blocks, slices, rows, following),
         team=TILE * _GATED_TILES * slices,
         moved=_moved(step, x, y.fan_out, run, place),
     )
@@ -118,15 +120,17 @@ def _multiply(
             kernel = step.target.kernel("product_xmx", "product", weights=weights)
             values = x.floats if weights in ("F16", "F32") else x.halves
             team_tiles, team = _XMX_ROWS // TILE, None
+            _, jobs = _jobs(step, place, divide_up(run.tiles, team_tiles))
         else:
-            constants = [min(job_rows(step), JOB_ROWS), *[1] * step.target.beside_card]
+            constants = [min(_most_rows(step, place), JOB_ROWS), *[1] * step.target.beside_card]
             kernel = step.target.kernel("product", "product", *constants, weights=weights)
             team_tiles, slices = _share_out(step, run, place)
             values, team = decode_form(x, run), 1 if step.target.cpu else TILE * team_tiles * slices
-            numbers += [team_tiles, slices, following if run is runs[-1] else 0]
+            rows, jobs = _jobs(step, place, divide_up(run.tiles, team_tiles))
+            numbers += [team_tiles, slices, rows, following if run is runs[-1] else 0]
         step.launch(
             kernel,
-            [divide_up(run.tiles, team_tiles), _job_count(step, place)],
+            [divide_up(run.tiles, team_tiles), jobs],
             [output.floats.skip(4 * TILE * (run.first_tile - runs[0].first_tile))],
             _reads(step, values, run, place),
             *numbers,
@@ -140,8 +144,22 @@ def _fan_out(place: Region | Jobs) -> int:
     return place.chosen if isinstance(place, Jobs) else 1
 
 
-def _job_count(step: Step, place: Region | Jobs) -> int:
-    return place.count if isinstance(place, Jobs) else divide_up(step.rows, job_rows(step))
+def _most_rows(step: Step, place: Region | Jobs) -> int:
+    return place.rows if isinstance(place, Jobs) else job_rows(step)
+
+
+def _jobs(step: Step, place: Region | Jobs, teams: int) -> tuple[int, int]:
+    """The rows of a job, which has so many teams, and the number of jobs.
+
+    In decode, a matrix too small to fill a card is read once for every few rows, mostly from its cache.
+    """
+    rows = _most_rows(step, place)
+    if isinstance(place, Jobs):
+        return rows, place.count
+    if not (step.prompt or step.target.cpu):
+        while rows > 1 and teams * (JOB_ROWS // rows) < _UNIT_TEAMS * step.target.units:
+            rows //= 2
+    return rows, divide_up(step.rows, rows)
 
 
 def decode_form(x: Rows, run: Run) -> Region | None:

@@ -7,6 +7,8 @@ from strata.ops.program import Region
 from strata.ops.step import Mixed, Rows, Step
 from strata.ops.weights import Experts, Matrix
 
+_SPARSENESS = 4  # experts for each pair of a window
+
 
 @dataclass(frozen=True)
 class Route:
@@ -18,10 +20,10 @@ class Route:
 def route(step: Step, logits: Rows, experts: Experts, chosen: int) -> Route:
     """Each row's best experts, and a softmax over those alone."""
     slots, tallies = experts.slots.at(), step.tallies.get(experts.layer)
-    if job_rows(step) > 1:
+    if job_rows(step) > 1 and not _is_sparse(step, experts.count, chosen):
         ids, shares = _choose(step, logits, chosen, None, tallies)
         return Route(ids, shares, group(step, ids, experts.count, chosen, slots))
-    jobs = _new_jobs(step, experts.count, chosen, slots)
+    jobs = _new_jobs(step, experts.count, chosen, 1, slots)
     return Route(*_choose(step, logits, chosen, jobs.records, tallies), jobs)
 
 
@@ -32,13 +34,13 @@ def predict(step: Step, x: Rows, router: Matrix, chosen: int) -> Region:
 
 
 def group(step: Step, ids: Region, experts: int, chosen: int, slots: Region) -> Jobs:
-    jobs = _new_jobs(step, experts, chosen, slots)
+    jobs = _new_jobs(step, experts, chosen, job_rows(step), slots)
     step.launch(
         step.target.kernel("route", "group"),
         [1],
         [jobs.records],
         [ids, step.live],
-        *(experts, chosen, jobs.count, job_rows(step)),
+        *(experts, chosen, jobs.count, jobs.rows),
     )
     return jobs
 
@@ -52,7 +54,9 @@ def run_experts(step: Step, x: Rows, experts: Experts, route: Route) -> Rows:
 
 def through_experts(step: Step, x: Rows, experts: Experts, jobs: Jobs) -> Rows:
     """down · (silu(gate · x) * (up · x)) for each row and each of its experts."""
-    hidden = project_gated(step, x, experts.gate_up, jobs, experts.down.end - experts.gate_up.end)
+    # The experts of several rows would outgrow a card's cache before `down` reads them.
+    following = experts.down.end - experts.gate_up.end if step.rows == 1 else 0
+    hidden = project_gated(step, x, experts.gate_up, jobs, following)
     (y,) = project_routed(step, hidden, experts.down, jobs)
     return y
 
@@ -71,7 +75,12 @@ def _choose(
     return ids, shares
 
 
-def _new_jobs(step: Step, experts: int, chosen: int, slots: Region) -> Jobs:
-    pairs, rows = step.rows * chosen, job_rows(step)
+def _is_sparse(step: Step, experts: int, chosen: int) -> bool:
+    """Whether so few pairs share an expert that a card does better with a light job for each."""
+    return not (step.prompt or step.target.cpu) and _SPARSENESS * step.rows * chosen <= experts
+
+
+def _new_jobs(step: Step, experts: int, chosen: int, rows: int, slots: Region) -> Jobs:
+    pairs = step.rows * chosen
     count = min(pairs, pairs // rows + experts)  # each expert can leave one job part full
-    return Jobs(step.scratch("expert jobs", 4 * (2 + rows) * count), count, slots, chosen)
+    return Jobs(step.scratch("expert jobs", 4 * (2 + rows) * count), count, rows, slots, chosen)

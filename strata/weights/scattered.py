@@ -23,7 +23,7 @@ _BUFFER_BYTES = 4 << 20
 # Rows this close share a read: a drive takes about as long over one more request as over these bytes.
 _GAP_BYTES = 16 << 10
 _RUN_BYTES = 256 << 10  # the rows of one read start within one such stretch of the file
-_HANDFUL = 4  # reads in one system call of `start`; the drive sees none of them until it has queued them all
+_HANDFUL = 16  # reads in one system call of `start`; the drive sees none of them until it has queued them all
 _PAGE = mmap.PAGESIZE
 
 _SETUP, _DESTROY, _GET_EVENTS, _SUBMIT = 206, 207, 208, 209  # system calls of x86-64; libc has no wrappers

@@ -13,7 +13,8 @@ from strata.ops.ngrams import NgramTable
 from strata.weights.direct import Burst, DirectReader
 from strata.weights.row_cache import Bytes, Numbers, RowCache
 from strata.weights.scattered import DEPTH
-from strata.worker.messages import LOOK_BACK, MAX_DECODE_ROWS, Span
+from strata.worker.messages import LOOK_BACK, MAX_DECODE_ROWS, Choice, Span, Window
+from strata.worker.windows import verified
 
 CACHE_BYTES = 98 << 20  # 1,048,576 rows of Flash-Next's table
 
@@ -23,6 +24,7 @@ class _Fetch:
     """The rows of a few tokens: those from the cache, and the others on their way."""
 
     texts: list[list[int]]  # each token, after those that precede it
+    numbers: list[int]
     rows: list[bytes | None]
     missing: list[int]
     burst: Burst | None
@@ -42,35 +44,35 @@ class NgramFeed:
 
     async def begin(self, texts: list[list[int]]) -> None:
         """Starts reading the rows of each text's last token, unless those are on their way already."""
-        if self._fetch:
-            if self._fetch.texts == texts:
+        landed: dict[int, bytes] = {}  # not in the cache yet
+        if earlier := self._fetch:
+            if earlier.texts == texts:
                 return
-            await self._land(spin=False)
+            landed = dict(zip(earlier.numbers, await self._land(spin=False), strict=True))
         slab = self._table.rows
         numbers = [number for text in texts for number in self._table.rows_of_last(text)]
-        rows = [*map(self._cache.find, numbers)]
+        rows = [landed.get(number) or self._cache.find(number) for number in numbers]
         missing = [number for number, row in zip(numbers, rows, strict=True) if row is None]
         size = self._row_bytes
         offsets = [slab.offset + number * size for number in missing]
-        self._fetch = _Fetch(
-            texts, rows, missing, self._reader.start_burst(slab.path, offsets, size) if missing else None
-        )
+        burst = self._reader.start_burst(slab.path, offsets, size) if missing else None
+        self._fetch = _Fetch(texts, numbers, rows, missing, burst)
 
     async def fill(self, spans: Sequence[Span], count: memoryview, target: memoryview, spin: bool) -> None:
         """Writes the spans' rows and their count."""
         await self.begin(texts_of(spans))
-        data = await self._land(spin)
+        data = b"".join(await self._land(spin))
         count.cast("I")[0] = len(data) // self._row_bytes
         target[: len(data)] = data
 
-    async def _land(self, spin: bool) -> bytes:
+    async def _land(self, spin: bool) -> list[bytes]:
         fetch, self._fetch = self._fetch, None
         assert fetch
         read = await self._reader.finish_burst(fetch.burst, spin) if fetch.burst else []
         if read:
             asyncio.get_running_loop().call_soon(self._keep, fetch.missing, read)  # once the device is busy
         arrivals = iter(read)
-        return b"".join([row or next(arrivals) for row in fetch.rows])
+        return [row or next(arrivals) for row in fetch.rows]
 
     def _keep(self, numbers: list[int], rows: list[bytes]) -> None:
         self._cache.put(np.array(numbers), np.frombuffer(b"".join(rows), np.uint8).reshape(len(rows), -1))
@@ -121,4 +123,19 @@ def texts_of(spans: Sequence[Span]) -> list[list[int]]:
         (span.earlier + span.tokens[:end])[-LOOK_BACK - 1 :]
         for span in spans
         for end in range(1, len(span.tokens) + 1)
+    ]
+
+
+def texts_after(window: Window, choices: list[Choice]) -> list[list[int]]:
+    """Like `texts_of`, for the token that each span goes on with, if it has chosen one."""
+    if window.prompt:
+        kept = [choices[-1:] if window.picks and window.picks[-1].forced is None else []]
+    else:
+        kept = verified(window, choices)
+    return [
+        [*span.earlier, *span.tokens[: len(span.tokens) - span.drafted], *(choice.token for choice in own)][
+            -LOOK_BACK - 1 :
+        ]
+        for span, own in zip(window.spans, kept, strict=True)
+        if own
     ]

@@ -22,8 +22,8 @@ from strata.worker.drafting import Chains, Drafter, Settler
 from strata.worker.exchange import Exchange
 from strata.worker.helper import Helper
 from strata.worker.loading import load_weights
-from strata.worker.messages import LOOK_BACK, Choice, Load, Loading, Picked, Ready, Window
-from strata.worker.ngrams import NgramFeed
+from strata.worker.messages import Choice, Load, Loading, Picked, Ready, Window
+from strata.worker.ngrams import NgramFeed, texts_after, texts_of
 from strata.worker.parking import Parking
 from strata.worker.plan import Plan, Room, chunk_pairs, make_plan
 from strata.worker.programs import Shape
@@ -155,6 +155,7 @@ class Runner:
             return await self._run(window, body, Hooks(progress, launched, None))
         count, target = self._lookups[body]
         if self._ngrams.is_few(rows) and not window.spans[0].upcoming:
+            await self._ngrams.begin(texts_of(window.spans))  # the drive takes longer than all the host's work
             fill = partial(self._ngrams.fill, window.spans, count, target, self.on_card)
             return await self._run(window, body, Hooks(progress, launched, fill))
         async with self._ngrams.filling(window.spans, count, target, progress) as filled:
@@ -181,11 +182,8 @@ class Runner:
 
     async def anticipate(self, outcome: Outcome) -> None:
         """A token just chosen is likely to come back, and its n-gram rows take as long as the engine."""
-        window = outcome.window
-        plain = len(window.spans) == 1 and not (window.spans[0].drafted or window.spans[0].ahead)
-        if self._ngrams and plain and window.picks and window.picks[-1].forced is None:
-            text = [*window.spans[0].earlier, *window.spans[0].tokens[-LOOK_BACK:], outcome.choices[-1].token]
-            await self._ngrams.begin([text[-LOOK_BACK - 1 :]])
+        if self._ngrams and (texts := texts_after(outcome.window, outcome.choices)):
+            await self._ngrams.begin(texts)
 
     async def _run(self, window: Window, body: Shape, hooks: Hooks) -> Outcome:
         rows = self._exchange.write_rows(window.spans)
