@@ -56,9 +56,10 @@ class Exchange:
             if span.pages:
                 first = start + span.first_page
                 np.asarray(self._tables)[first : first + len(span.pages)] = span.pages
-            if length == 1:
-                cell = self._tables[start + span.start // PAGE] * PAGE + span.start % PAGE
-                _ROW.pack_into(self._rows, count * _ROW.size, span.tokens[0], span.start, start, cell)
+            if length <= JOB_ROWS:
+                for row, (position, token) in enumerate(enumerate(span.tokens, span.start), count):
+                    cell = self._tables[start + position // PAGE] * PAGE + position % PAGE
+                    _ROW.pack_into(self._rows, row * _ROW.size, token, position, start, cell)
             else:
                 rows = np.frombuffer(self._rows, ROW)[count : count + length]
                 positions = span.start + np.arange(length)
