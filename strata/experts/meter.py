@@ -15,12 +15,13 @@ class Meter:
     def __init__(self) -> None:
         self._clear()
 
-    def count(self, addresses: npt.NDArray[np.uint64]) -> None:
-        """Each is of one chosen expert, as `Tiers.addresses` gives it."""
+    def count(self, addresses: npt.NDArray[np.uint64]) -> int:
+        """Each is of one chosen expert, as `Tiers.addresses` gives it. Returns how many are in the mirror."""
         held, mirrored = int(np.count_nonzero(addresses)), int(np.count_nonzero(addresses & IN_MIRROR))
         self._vram += held - mirrored
         self._ram += mirrored
         self._disk += len(addresses) - held
+        return mirrored
 
     @contextmanager
     def stalling(self) -> Iterator[None]:

@@ -144,20 +144,25 @@ class ExpertStore:
         before, self._tallied = self._tallied, self._tallies.copy()
         return Visit(self._prompt, self._rows, None if self._cut else self._tallied - before, self._published)
 
-    def learn(self, visit: Visit) -> ExpertTraffic:
+    def count(self, visit: Visit) -> ExpertTraffic:
+        """What has been counted since the last call, with this visit. Before the next window's first cut."""
+        if visit.tallies is not None:
+            addresses = visit.addresses[chosen := (visit.tallies != 0).nonzero()]
+            if self._meter.count(addresses):
+                self._meter.link_bytes += int(self._placement.sizes[chosen][addresses & IN_MIRROR != 0].sum())
+        return self._meter.take()
+
+    def learn(self, visit: Visit) -> None:
         """Before the next window's first cut, though that window may be running."""
         if visit.tallies is not None:
             chosen = np.flatnonzero(visit.tallies != 0)
             self._placement.note(chosen, visit.tallies[chosen] * _weight(visit.rows))
-            self._meter.count(visit.addresses[chosen])
-            self._count_fetches(chosen, visit.addresses[chosen])
         self._placement.age(min(visit.rows, _PROMPT_STEPS))
         self._steps += 1
         able = self._stager and not visit.prompt and not self._mover.busy
         if able and (0 < self._adapt_every <= self._steps or self._placement.has_vacancy):
             self._meter.link_bytes += self._mover.prepare()
             self._steps = 0
-        return self._meter.take()
 
     def _tell(self, span: slice, experts: Numbers) -> None:
         """Gives these an address, and no others of the layer."""
@@ -175,9 +180,6 @@ class ExpertStore:
         if ids.max() >= self._tiers.layers[layer].count:
             raise DeviceError(f"the router of layer {layer} chose an expert that does not exist")
         return ids
-
-    def _count_fetches(self, experts: Numbers, addresses: _Addresses) -> None:
-        self._meter.link_bytes += int(self._placement.sizes[experts[addresses & IN_MIRROR != 0]].sum())
 
     def _publish(self) -> None:
         self._places[:] = self._published = self._tiers.addresses(slice(len(self._places)))

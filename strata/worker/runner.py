@@ -6,6 +6,7 @@ from itertools import chain
 from typing import NamedTuple, Self
 
 from strata._timing import WindowTiming
+from strata._types import ExpertTraffic
 from strata.experts.store import ExpertStore, Visit
 from strata.experts.upload import Uploader
 from strata.models.architecture import Architecture, trunk_experts
@@ -155,20 +156,27 @@ class Runner:
             return await self._run(window, body, Hooks(progress, launched, None))
         count, target = self._lookups[body]
         if self._ngrams.is_few(rows) and not window.spans[0].upcoming:
-            await self._ngrams.begin(texts_of(window.spans))  # the drive takes longer than all the host's work
+            await self._ngrams.begin(texts_of(window.spans))  # first, since the drive takes longest
             fill = partial(self._ngrams.fill, window.spans, count, target, self.on_card)
             return await self._run(window, body, Hooks(progress, launched, fill))
         async with self._ngrams.filling(window.spans, count, target, progress) as filled:
             return await self._run(window, body, Hooks(progress, launched, filled.wait))
 
-    def conclude(self, outcome: Outcome) -> Picked:
-        """The chores of a window that the next one's start need not wait for."""
+    def conclude(self, outcome: Outcome, send: Callable[[Picked], None]) -> None:
+        """Answers a window, and does those of its chores that the next one's start need not wait for."""
         if outcome.visit is None:
-            return Picked([])
-        traffic, window = self._store.learn(outcome.visit), outcome.window
+            return send(Picked([]))
+        window = outcome.window
         self._windows += 1
         ending = window.closing or any(choice.token in window.stop_ids for choice in outcome.choices)
         telling = window.prompt or ending or self._windows % _USES_EVERY == 0
+        if telling:
+            self._store.learn(outcome.visit)
+        send(self._answer(outcome, self._store.count(outcome.visit), telling))
+        if not telling:  # so the engine need not wait for it
+            self._store.learn(outcome.visit)
+
+    def _answer(self, outcome: Outcome, traffic: ExpertTraffic, telling: bool) -> Picked:
         return Picked(
             outcome.choices,
             self._new_kernels(outcome.shapes),

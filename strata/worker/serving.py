@@ -31,7 +31,7 @@ class Server:
             if following:
                 outcome = await self._run_ahead(following, outcome)
             else:
-                self._channel.send(self._runner.conclude(outcome))
+                self._runner.conclude(outcome, self._channel.send)
                 await self._runner.anticipate(outcome)
                 outcome = await self._run(await self._await_work())
 
@@ -48,7 +48,7 @@ class Server:
         def answer() -> None:
             nonlocal asked
             if asked is None:
-                self._channel.send(self._runner.conclude(previous))
+                self._runner.conclude(previous, self._channel.send)
                 asked = asyncio.create_task(self._receive())
 
         self._on_window()

@@ -23,14 +23,20 @@ class Local:
         self.runner, self.device, self.cpu, self.plan = runner, device, cpu, runner.plan
         self.traffic = {True: [], False: []}  # of prompt chunks, and of decode steps
 
+    async def _pick(self, window):
+        sent = []
+        self.runner.conclude(await self.runner.run(window, lambda: None), sent.append)
+        (picked,) = sent
+        self.traffic[window.prompt].append(picked.traffic)
+        return picked
+
     async def answer(self, prompt, count, **sampling):
         """The choices, with the five likeliest tokens of each."""
         scheduler = Scheduler(self.runner.ready)
         scheduler.submit(Job(prompt=prompt, max_tokens=count, sampler=Sampler(top_logprobs=5, **sampling)))
         choices = []
         while window := scheduler.plan():
-            picked = self.runner.conclude(await self.runner.run(window, lambda: None))
-            self.traffic[window.prompt].append(picked.traffic)
+            picked = await self._pick(window)
             choices += scheduler.record(window, picked)[0].generated
         return choices
 
@@ -40,8 +46,7 @@ class Local:
         for tokens in [prompt, *texts]:
             picks = [Pick(row, Sampler(top_logprobs=5)) for row in range(len(tokens)) if start]
             window = Window(not start, [Span(0, start, tokens, 0, pages)], picks)
-            picked = self.runner.conclude(await self.runner.run(window, lambda: None))
-            self.traffic[window.prompt].append(picked.traffic)
+            picked = await self._pick(window)
             choices, start = choices + picked.choices, start + len(tokens)
         return choices
 

@@ -13,8 +13,8 @@ from strata.ops.weights import Slab
 from strata.weights import scattered
 from strata.weights.direct import DirectReader
 from strata.weights.types import BY_NAME
-from strata.worker.messages import LOOK_BACK, Span
-from strata.worker.ngrams import NgramFeed, texts_of
+from strata.worker.messages import LOOK_BACK, Choice, Pick, Sampler, Span, Window
+from strata.worker.ngrams import NgramFeed, texts_after, texts_of
 
 ROW_BYTES, START, END_OF_TEXT = 90, (5 << 30) + 192, 248044
 MULTIPLIERS = [23703573157769, 20109073645365, 8052911324071]
@@ -163,3 +163,24 @@ async def test_a_few_tokens_get_their_rows_whatever_was_begun_before(stored, cac
             await anyio.lowlevel.checkpoint()
             rows = np.array(target).reshape(-1, ROW_BYTES)[: count.cast("I")[0]]
             assert np.array_equal(rows, data[table.rows_for(earlier, tokens).ravel()])
+
+
+def choosing(*tokens):
+    return [Choice(token, 0.0, []) for token in tokens]
+
+
+def test_each_span_is_expected_to_go_on_after_the_drafts_that_stood():
+    earlier = list(range(100, 100 + LOOK_BACK))
+    spans = [
+        Span(0, 50, [1, 2, 3], 0, [], earlier, drafted=2),
+        Span(1, 0, [4], 0, []),
+        Span(2, 0, [5], 0, []),
+    ]
+    window = Window(False, spans, [Pick(row, Sampler()) for row in (0, 1, 2, 4)])
+    assert texts_after(window, choosing(2, 9, 8, 7)) == [[*earlier[2:], 1, 2, 9], [5, 7]]
+
+
+@pytest.mark.parametrize(("forced", "expected"), [(None, [[1, 2, 3]]), (3, [])])
+def test_a_prompt_is_expected_to_go_on_once_it_has_chosen(forced, expected):
+    window = Window(True, [Span(0, 0, [1, 2], 0, [])], [Pick(1, Sampler(), forced=forced)])
+    assert texts_after(window, choosing(3)) == expected
