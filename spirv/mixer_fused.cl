@@ -106,7 +106,7 @@ TEAM_KERNEL void lower(global float *sums, global float *squares, global const u
     local Inputs inputs;
     local Partials partials;
     local float run_squares[JOB_ROWS][PIECE_RUNS];
-    allow_registers(128);
+    allow_registers(168);
     ONLY_PLAIN_BRANCHES;
     enum { SLICES = RUNS / TEAM_TILES, SLICE_SPANS = PIECE_SPANS / SLICES };
     uint stream = GRID(2), blocks = STREAMS * SPANS / BLOCK_SPANS, vecs = SPANS * SPAN_LANES;
@@ -184,7 +184,7 @@ TEAM_KERNEL void raise(FORMS, global float *residual, global float *low, global 
     local Inputs inputs;
     local Partials partials;
     local Vec normed[JOB_ROWS * MAX_STREAMS][SPAN_LANES];
-    allow_registers(128);
+    allow_registers(168);
     ONLY_PLAIN_BRANCHES;
     uint slices = UP_SLICES, share = RUN / 2 % slices, own_tile = RUN / 2 / slices * 2 + RUN % 2;
     uint blocks = RANK / SPAN / BLOCK_SPANS, origin = 0, count = ROW_COUNT, lane = MEMBER % SPAN_LANES;

@@ -25,6 +25,7 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     }
 #else
     local Partials partials;
+    STAGE;
     Held held[DEPTH];
     allow_registers(96);
     Slice slice = own_slice(blocks, team_tiles, slices);
@@ -35,11 +36,9 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
     else if (tile < tiles) begin_slice(held, slice);
     await_inputs();
     TAKE_JOB(JOB_SIZE);
-    if (tile < tiles) {
-        slice.tile = tile_of(matrix, tile, blocks);
-        if (jobs) begin_slice(held, slice);
-        FOR_ROWS(count, MULTIPLY_JOB);
-    }
+    slice.tile = tile_of(matrix, tile, blocks);
+    if (jobs && tile < tiles) begin_slice(held, slice);
+    MULTIPLY_JOB(tile < tiles);
     fetch_following(tile_of(matrix, tiles, blocks), following);
     team_sync();
     ROLLED for (uint r = slice.first * 4 + RUN_LANE / 4; tile < tiles && r < count; r += 4 * slices)

@@ -8,6 +8,7 @@
 // `following` counts the bytes after the matrix that the next launch will read.
 KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint dense_rows, uint following) {
     local Partials partials;
+    STAGE;
     Held held[DEPTH];
     allow_registers(96);
     Slice slice = own_slice(blocks, 4, slices);
@@ -20,7 +21,7 @@ KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint
     TAKE_JOB(JOB_SIZE);
     slice.tile = tile_of(matrix, tile, blocks);
     if (jobs) begin_slice(held, slice);
-    FOR_ROWS(count, MULTIPLY_JOB);
+    MULTIPLY_JOB(true);
     fetch_following(tile_of(matrix, 2 * tiles, blocks), following);
     team_sync();
     if (MEMBER >= JOB_ROWS * SPAN_LANES) return;

@@ -38,7 +38,7 @@ _SHAPES = {"cpu": "-DCPU", "gpu": "-DARC", "xmx8": "-DARC -DSUB_GROUP=8", "xmx16
 _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
 _TO_PTX = (
     f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes "
-    "-Xclang -cl-ext=+__opencl_c_program_scope_global_variables",
+    "-Xclang -cl-ext=+__opencl_c_program_scope_global_variables,+__opencl_c_generic_address_space",
     # Division may be two bits off, as on an Arc. Combining vectors would split loads of 16 bytes.
     "clang-15 -O2 -Werror -ffp-contract=off -mllvm -nvptx-prec-divf32=1 -mllvm -disable-vector-combine "
     f"{_NVPTX} -x ir - -o -",

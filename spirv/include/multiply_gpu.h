@@ -14,13 +14,13 @@
 
 #define SPAN_INPUT SPAN  // words
 
-INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
+INLINE void multiply_block(Real *sums, Block block, READABLE uint *input, uint *starts, uint count) {
     // Eight weights at a time fit in registers, and their short chains overlap.
     UNROLL for (uint first = 0; first < SPAN; first += 8) {
         Real weights[8];
         EACH_WORD(i) weights[i] = weight(block, first + i);
         EACH_ROW(r, count) {
-            float8 x = *(global const float8 *)(input + starts[r] + first);
+            float8 x = *(READABLE float8 *)(input + starts[r] + first);
             Real sum = weights[0] * x[0];
             EACH_WORD(i) if (i) sum = fma(weights[i], (Real)x[i], sum);
             sums[r] += sum;
@@ -39,21 +39,21 @@ INLINE void multiply_block(Real *sums, Block block, global const uint *input, ui
 #define LARGE_DECODER 0
 #endif
 
-INLINE Whole dot_words(Word *codes, global const uint *input, uint count) {
+INLINE Whole dot_words(Word *codes, READABLE uint *input, uint count) {
     Whole sum = 0;
     UNROLL for (uint i = 0; i < count; i += 4) {
-        uint4 x = *(global const uint4 *)(input + i);
+        uint4 x = *(READABLE uint4 *)(input + i);
         UNROLL for (uint j = 0; j < 4; j++) sum = dot4(codes[i + j], x[j], sum);
     }
     return sum;
 }
 
-INLINE void multiply_span(Real *sums, Block block, uint span, global const uint *input, uint *starts,
+INLINE void multiply_span(Real *sums, Block block, uint span, READABLE uint *input, uint *starts,
                           uint count) {
     Codes c = codes_of(block, span);
     EACH_ROW(r, count) {
-        global const uint *x = input + starts[r] + span * SPAN_WORDS;
-        float4 header = *(global const float4 *)x;
+        READABLE uint *x = input + starts[r] + span * SPAN_WORDS;
+        float4 header = *(READABLE float4 *)x;
         UNROLL for (uint h = 0; h < SCALES; h++) {
             Whole whole = dot_words(c.codes + h * 4, x + SPAN_HEADER + h * 4, 8 / SCALES);
             sums[r] = fma(c.scale[h] * header.x, CAST(whole, Real), sums[r]);
@@ -64,7 +64,7 @@ INLINE void multiply_span(Real *sums, Block block, uint span, global const uint 
     }
 }
 
-INLINE void multiply_block(Real *sums, Block block, global const uint *input, uint *starts, uint count) {
+INLINE void multiply_block(Real *sums, Block block, READABLE uint *input, uint *starts, uint count) {
 #define MULTIPLY_SPAN(span) multiply_span(sums, block, span, input, starts, count)
     // Unrolled for eight rows, a block outgrows an A770's registers.
     bool rolled = !HOLDS & (LARGE_DECODER | (ROOMY ? count : ROWS) > 1);

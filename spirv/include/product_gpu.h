@@ -54,7 +54,7 @@ INLINE void begin_slice(Held *held, Slice slice) {
 }
 
 // `starts` are where the rows begin in `input`.
-INLINE void multiply_slice(local Partials partials, Held *held, Slice slice, global const uint *input,
+INLINE void multiply_slice(local Partials partials, Held *held, Slice slice, READABLE uint *input,
                            uint *starts, uint rows) {
 #define MULTIPLY(block) multiply_block(sums, block, input + b * BLOCK_INPUT, starts, rows)
     Real sums[JOB_ROWS] = {0};
@@ -68,13 +68,43 @@ INLINE void multiply_slice(local Partials partials, Held *held, Slice slice, glo
     EACH_ROW(r, rows) partials[r][(slice.place * slice.step + slice.first) * TILE + RUN_LANE] = sums[r];
 }
 
-// For FOR_ROWS, after `begin_slice` and TAKE_JOB. It takes the kernel's variables by name.
-#define MULTIPLY_JOB(rows)                                                                         \
+// These take the kernel's variables by name, after `begin_slice` and TAKE_JOB.
+#define MULTIPLY_ROWS(rows, source, START)                                                         \
     do {                                                                                           \
         uint starts[JOB_ROWS];                                                                     \
-        EACH(r, JOB_ROWS, ROOMY ? rows : ROWS) starts[r] = INPUT_START(r);                         \
-        multiply_slice(partials, held, slice, input, starts, rows);                                \
+        EACH(r, JOB_ROWS, ROOMY ? rows : ROWS) starts[r] = START(r);                               \
+        multiply_slice(partials, held, slice, source, starts, rows);                               \
     } while (0)
+
+#ifdef PTX
+// Loads of the inputs limit a product of several rows, and take half as long from local memory. Rows
+// that do not fit there take turns.
+#define STAGED_WORDS 7680  // eight of Flash-Next's rows, rounded
+#define STAGE local uint4 staged[STAGED_WORDS / 4]
+#define STAGED_START(r) (SMALLER(r, count - 1) * blocks * BLOCK_INPUT)
+#define FROM_STAGE(rows) MULTIPLY_ROWS(rows, (local const uint *)staged, STAGED_START)
+
+INLINE void stage_row(local uint4 *target, global const uint *row, uint words) {
+    ROLLED for (uint i = MEMBER; i < words / 4; i += get_local_size(0))
+        copy_early(target + i, (global const uint4 *)row + i);
+}
+
+#define MULTIPLY_JOB(has_tile)                                                                     \
+    if (count * blocks * BLOCK_INPUT <= STAGED_WORDS) {                                            \
+        ROLLED for (uint r = 0; r < count; r++)                                                    \
+            stage_row(staged + STAGED_START(r) / 4, input + INPUT_START(r), blocks * BLOCK_INPUT); \
+        await_copies();                                                                            \
+        team_sync();                                                                               \
+        if (has_tile) { FOR_ROWS(count, FROM_STAGE); }                                             \
+    } else if (has_tile) ROLLED for (uint r = 0; r < count; r++) {                                 \
+        uint start = INPUT_START(r);                                                               \
+        if (r) hold_group(held, slice, slice.first);                                               \
+        multiply_slice(partials + r, held, slice, input, &start, 1);                               \
+    }
+#else
+#define STAGE
+#define MULTIPLY_JOB(has_tile) if (has_tile) MULTIPLY_ROWS(count, input, INPUT_START)
+#endif
 
 // The rows that a job takes: a routed one as many as its record has room for.
 #define JOB_SIZE (ROWS == 1 | jobs != 0 ? ROWS : dense_rows)

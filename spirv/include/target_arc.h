@@ -40,6 +40,8 @@ INLINE uint half_pair(float2 v) { return as_uint(CONVERT(v, half2)); }
 INLINE void fetch_early(global const void *address) {}
 INLINE void await_inputs(void) {}
 
+#define READABLE global const
+
 INLINE float by_now(float value) { return value; }
 
 INLINE void team_sync(void) { barrier(CLK_LOCAL_MEM_FENCE); }

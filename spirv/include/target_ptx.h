@@ -92,6 +92,15 @@ INLINE void fetch_early(global const void *address) {
 // constants and the window's records.
 INLINE void await_inputs(void) { __asm volatile("// await inputs" : : : "memory"); }
 
+// Either space: the compiler finds out which once it has inlined the reader.
+#define READABLE const
+
+// The copy passes through no register, and has landed after `await_copies`.
+INLINE void copy_early(local uint4 *target, global const uint4 *source) {
+    __asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "l"(target), "l"(source) : "memory");
+}
+INLINE void await_copies(void) { __asm volatile("cp.async.wait_all;" : : : "memory"); }
+
 // Keeps the compiler from putting off a sum, and holding all its terms meanwhile.
 INLINE float by_now(float value) {
     __asm volatile("" : "+f"(value));

@@ -132,14 +132,14 @@ INLINE Word word(Block block, uint index) {
 typedef uint Held[1 + BLOCK_WORDS];
 
 // Reads a lane's part of a block into `held`. Only constants may index its words then.
-INLINE void hold(Held held, Block block) {
+INLINE void hold(uint *held, Block block) {
 #if HOLDS
     if (BLOCK_BYTES % 4) held[0] = block.lone[block.row];
     UNROLL for (uint i = 0; i < BLOCK_WORDS; i++) held[1 + i] = word(block, i);
 #endif
 }
 
-INLINE Block held_block(Held held) { return (Block){.held = held}; }
+INLINE Block held_block(const uint *held) { return (Block){.held = held}; }
 
 #ifndef FLOAT_WEIGHTS
 // `decode`, with any indices replaced by their levels.

@@ -34,6 +34,9 @@ async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng):
     case = Case(rig, rng, ["BF16"] * 3, 1088, 4, 64)
     together, alone = await case.run(rig, range(8), 8), await case.run(rig, range(5, 6), 1)
     assert all(np.array_equal(many[5], one[0]) for many, one in zip(together, alone, strict=True))
+    for live in (1, 2, 3):
+        fewer = await case.run(rig, range(8), live)
+        assert all(np.array_equal(many[:live], few) for many, few in zip(together, fewer, strict=True))
 
 
 @pytest.mark.parametrize(

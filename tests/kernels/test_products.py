@@ -83,6 +83,20 @@ async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng, name):
     assert np.array_equal(results[0][5], results[1][0])
 
 
+@pytest.mark.parametrize(("name", "width"), [("F16", 2304), ("Q4_K", 2560), ("Q4_K", 6144), ("Q2_0", 20_544)])
+async def test_a_large_matrix_takes_any_number_of_rows_of_any_length(rig, rng, name, width):
+    """Its jobs have several rows, which fit in local memory together, alone or not at all."""
+    slab, data = rig.slab(rng, name, 48 * rig.target.units + 21, width)
+    matrix, inputs, results = rig.matrix(slab), exact_in_8_bits(rng, 8, width), []
+    for rows, live in [(1, 1), (8, 1), (8, 2), (8, 3), (8, 8)]:
+        step = rig.step(rows, live)
+        x, values = rig.as_input(step, inputs[:rows])
+        (y,) = await rig.run(step, *project(step, x, matrix))
+        results.append(y[:live])
+    assert error(results[-1], values @ meaning(data, name).T) < FLOAT32
+    assert all(np.array_equal(y, results[-1][: len(y)]) for y in results)
+
+
 @pytest.mark.parametrize("name", ["F16", "Q4_K"])
 async def test_a_gated_product_and_its_bits_alone_and_in_company(rig, rng, name):
     slabs, data = zip(*(rig.slab(rng, name, 96, 2304) for _ in range(2)), strict=True)
@@ -126,12 +140,15 @@ async def test_embedding(rig, rng, name):
     assert error(y, 12 * meaning(data, name)[tokens]) < DECODED
 
 
-@pytest.mark.parametrize(("rows", "live", "prompt"), [(1, 1, False), (8, 7, False), (90, 83, True)])
+@pytest.mark.parametrize(
+    ("rows", "live", "prompt", "count"),
+    [(1, 1, False, 11), (8, 7, False, 11), (8, 3, False, 96), (90, 83, True, 11)],
+)
 @pytest.mark.parametrize(
     "names", [("F16", "F16", "F32"), ("Q4_K", "Q4_K", "Q8_0"), ("IQ2_S", "IQ3_S", "Q2_0")], ids="-".join
 )
-async def test_routed_experts(rig, rng, names, rows, live, prompt):
-    count, chosen, width, hidden = 11, 3, 256, 192 if names[2] == "Q2_0" else 96
+async def test_routed_experts(rig, rng, names, rows, live, prompt, count):
+    chosen, width, hidden = 3, 256, 192 if names[2] == "Q2_0" else 96
     shapes = [(hidden, width), (hidden, width), (width, hidden)]
     made = [rig.slab(rng, name, *shape, count) for name, shape in zip(names, shapes, strict=True)]
     gate, up, down = (
