@@ -16,7 +16,7 @@ import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -24,6 +24,7 @@ from unittest import mock
 import strata
 from strata.cli.arguments import parse_serve
 from strata.cli.engine_flags import engine_options
+from strata.cli.profile import step_line, step_times
 from strata.engine.drafts import Drafts
 from strata.engine.jobs import Job
 
@@ -58,6 +59,13 @@ async def _in_turns(repeats: int, *trials: Callable[[], Awaitable[float]]) -> li
     return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
 
+async def _explain(name: str, engine: strata.Engine, streams: int) -> None:
+    """Where a step's time goes, half-way through the requests."""
+    asked = [engine.profile(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM) for _ in range(streams)]
+    windows, *_ = await asyncio.gather(*asked)
+    print(step_line(name, step_times(windows[_TOKENS // 4 : -_TOKENS // 4])))
+
+
 async def _drafts(opened: _Open, repeats: int) -> None:
     answers: dict[strata.Engine, tuple[list[int], strata.Done]] = {}
 
@@ -81,17 +89,23 @@ async def _drafts(opened: _Open, repeats: int) -> None:
 
 
 async def _window(opened: _Open, repeats: int) -> None:
-    async def seconds(engine: strata.Engine, drafts: int) -> float:
+    def drafting(engine: strata.Engine, drafts: int) -> AbstractContextManager[object]:
         def choose(_: Drafts, jobs: Sequence[Job], limits: Sequence[int], *rows: int) -> list[list[int]]:
             return [_random_ids(engine, min(drafts, limit)) for limit in limits]
 
-        with mock.patch.object(Drafts, "choose", choose):
+        return mock.patch.object(Drafts, "choose", choose)
+
+    async def seconds(engine: strata.Engine, drafts: int) -> float:
+        with drafting(engine, drafts):
             _, done = await _finish(engine.generate(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM))
         return done.decode_seconds / (_TOKENS - 1 - done.drafts_accepted)
 
     async with opened(max_context=2048, mtp=False) as engine:
         one, four = await _in_turns(repeats, partial(seconds, engine, 0), partial(seconds, engine, 3))
-    print(f"a window of 4 tokens: {four * 1e3:.2f} ms against {one * 1e3:.2f}, {four / one:.2f}x")
+        print(f"a window of 4 tokens: {four * 1e3:.2f} ms against {one * 1e3:.2f}, {four / one:.2f}x")
+        for drafts in (0, 3):
+            with drafting(engine, drafts):
+                await _explain(f"{1 + drafts} in a window", engine, 1)
 
 
 async def _streams(opened: _Open, repeats: int) -> None:
@@ -105,7 +119,8 @@ async def _streams(opened: _Open, repeats: int) -> None:
 
     async with opened(max_context=4096, parallel=_STREAMS, spec=0) as engine:
         one, all_ = await _in_turns(repeats, partial(rate, engine, 1), partial(rate, engine, _STREAMS))
-    print(f"{_STREAMS} streams: {all_:.1f} tokens/s against {one:.1f}, {all_ / one:.2f}x, prompts included")
+        print(f"{_STREAMS} streams: {all_:.1f} tokens/s against {one:.1f}, {all_ / one:.2f}x, with prompts")
+        await _explain(f"{_STREAMS} streams", engine, _STREAMS)
 
 
 async def _turns(opened: _Open, repeats: int) -> None:

@@ -10,7 +10,7 @@ from strata import RequestError
 
 MAX_BYTES = 32 * 2**20  # four million ids or more
 _MAX_ID = 2**31 - 1
-_ID = re.compile(r'("?)([0-9]{1,10})\1')
+_ID = re.compile(r'("?) *([0-9]{1,10}) *\1')
 _PLAIN = r"[^\s\[\],;]+"
 _SEPARATORS = ",; \t\r\n"
 

@@ -128,10 +128,9 @@ def texts_of(spans: Sequence[Span]) -> list[list[int]]:
 
 def texts_after(window: Window, choices: list[Choice]) -> list[list[int]]:
     """Like `texts_of`, for the token that each span goes on with, if it has chosen one."""
-    if window.prompt:
-        kept = [choices[-1:] if window.picks and window.picks[-1].forced is None else []]
-    else:
-        kept = verified(window, choices)
+    if not window.picks or window.picks[-1].forced is not None:  # a stage before the last has none
+        return []
+    kept = [choices[-1:]] if window.prompt else verified(window, choices)
     return [
         [*span.earlier, *span.tokens[: len(span.tokens) - span.drafted], *(choice.token for choice in own)][
             -LOOK_BACK - 1 :

@@ -178,6 +178,7 @@ def test_each_span_is_expected_to_go_on_after_the_drafts_that_stood():
     ]
     window = Window(False, spans, [Pick(row, Sampler()) for row in (0, 1, 2, 4)])
     assert texts_after(window, choosing(2, 9, 8, 7)) == [[*earlier[2:], 1, 2, 9], [5, 7]]
+    assert texts_after(Window(False, spans, []), []) == []
 
 
 @pytest.mark.parametrize(("forced", "expected"), [(None, [[1, 2, 3]]), (3, [])])
