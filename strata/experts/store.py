@@ -147,9 +147,9 @@ class ExpertStore:
     def count(self, visit: Visit) -> ExpertTraffic:
         """What has been counted since the last call, with this visit. Before the next window's first cut."""
         if visit.tallies is not None:
-            addresses = visit.addresses[chosen := (visit.tallies != 0).nonzero()]
-            if self._meter.count(addresses):
-                self._meter.link_bytes += int(self._placement.sizes[chosen][addresses & IN_MIRROR != 0].sum())
+            (chosen,) = (visit.tallies != 0).nonzero()
+            if self._meter.count(addresses := visit.addresses[chosen]):
+                self._count_fetches(chosen, addresses)
         return self._meter.take()
 
     def learn(self, visit: Visit) -> None:
@@ -180,6 +180,9 @@ class ExpertStore:
         if ids.max() >= self._tiers.layers[layer].count:
             raise DeviceError(f"the router of layer {layer} chose an expert that does not exist")
         return ids
+
+    def _count_fetches(self, experts: Numbers, addresses: _Addresses) -> None:
+        self._meter.link_bytes += int(self._placement.sizes[experts[addresses & IN_MIRROR != 0]].sum())
 
     def _publish(self) -> None:
         self._places[:] = self._published = self._tiers.addresses(slice(len(self._places)))
