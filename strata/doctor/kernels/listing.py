@@ -36,7 +36,7 @@ _CASES: dict[str, _Write] = {
             ("product", products.plain),
             ("product_fused", products.gated),
             ("product_xmx", products.on_matrix_engines),
-            ("mixer_fused", mixer.one_row),
+            ("mixer_fused", mixer.of_type),
         ]
         for name in WEIGHT_TYPES
     },

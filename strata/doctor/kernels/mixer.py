@@ -68,8 +68,9 @@ class Mixing:
         return [x, n @ self._inject.T, residual.reshape(8, -1)]
 
 
-def one_row(case: Case, name: str) -> None:
-    _mix(case, case.step(1), 1, name, shapes(128, 4, 256))
+def of_type(case: Case, name: str) -> None:
+    for rows, live in [(1, 1), (8, 2)]:
+        _mix(case, case.step(rows, live), live, name, shapes(128, 4, 256))
 
 
 def several_rows(case: Case) -> None:
