@@ -7,8 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+_STEEP = "Seconds to the first token"
 _PANELS = {
-    "Seconds to the first token": {"first_token_seconds": "First token"},
+    _STEEP: {"first_token_seconds": "First token"},
     "Decode, tokens/s": {"decode_tokens_per_second": "Decode"},
     "Memory, MiB": {"vram_mib": "VRAM", "peak_ram_mib": "RAM", "kv_mib": "KV cache"},
 }
@@ -26,10 +27,15 @@ def main() -> None:
     for axes, (title, lines) in zip(figure.subplots(ncols=len(_PANELS)), _PANELS.items(), strict=True):
         for key, label in lines.items():
             if results[0][key] is not None:
-                axes.loglog(tokens, [result[key] for result in results], "o-", label=label)
+                axes.semilogx(tokens, [result[key] for result in results], "o-", label=label)
+        if title == _STEEP:
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(bottom=0)
         axes.set(title=title, xlabel="Tokens of context", xticks=tokens)
         axes.set_xticks([], minor=True)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.yaxis.set_major_formatter("{x:,g}")
         axes.grid(alpha=0.3)
         if len(lines) > 1:
             axes.legend()
