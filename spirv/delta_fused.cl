@@ -70,13 +70,14 @@ TEAM_KERNEL void advance(FORMS, global float *state, global float *ring, DRAFT_W
 
         if (RESIDENT && !done && rows[first].position)
             EACH_TURN(t) lines[t] = s[MEMBER / 32 * SIZE * 4 + t * 32 + MEMBER % 32];
-        if (line / PARTS >= count) continue;
-        if (part != GAIN) {
+        bool mine = line / PARTS < count;
+        if (mine & part != GAIN) {
             Vec latest = earlier[0][channel];
             uint reached = SMALLER(taps, position + 1);
             prepared[r].parts[part][own] = convolved(earlier, tap_weights, width, taps, reached, channel);
             if (part == V || head < key_heads) kept[channel] = latest;
-        } else {
+        }
+        if (mine & part == GAIN) {
             global const float *own_gates = gates + row * gate_stride + head;
             float2 logits = (float2)(own_gates[0], own_gates[gamma_start]);
             Vec z = CONST_VECS(output_gate + row * output_gate_stride)[head * VECS + own];

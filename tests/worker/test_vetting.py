@@ -92,6 +92,12 @@ async def test_a_wrong_kernel_is_set_aside_and_never_noted_as_passed(rig, monkey
 
 
 @needs_card
+@pytest.mark.parametrize("size", [32, 96, 256])
+async def test_the_delta_kernel_builds_and_passes_for_other_head_sizes(rig, size):
+    assert await vet(rig, [rig.target.kernel("delta_fused", "advance", size)])
+
+
+@needs_card
 async def test_a_delta_kernel_that_loses_its_notes_of_drafts_is_set_aside(rig, monkeypatch):
     for_drafts = DeltaRule._for_drafts
 
