@@ -151,7 +151,12 @@ TEAM_KERNEL void lower(global float *sums, global float *squares, global const u
 INLINE float factor_of(global const float *squares, uint line, float epsilon) {
     float square = 0;
     EACH(p, MAX_PIECES, PIECES) square += squares[line * PIECES + p];
-    return rsqrt(square * (1.0f / (SPANS * SPAN)) + epsilon);
+    float mean = square * (1.0f / (SPANS * SPAN)) + epsilon;
+#ifdef PTX
+    return rsqrt(mean);
+#else
+    return 1 / sqrt(mean);  // `join` and `raise` must agree, and OpenCL's rsqrt may round either way
+#endif
 }
 
 // Vec `i` of a row's whole product with `down`. The first RANK columns become the inputs of `up`, and the

@@ -6,7 +6,7 @@ import pytest
 from strata.doctor.kernels.blocks import meaning
 from strata.doctor.kernels.mixer import FLOAT32, Mixing, shapes
 from tests.support.devices import DEVICES
-from tests.support.rig import error, unoptimised_rig
+from tests.support.rig import Rig, error, unoptimised_rig
 
 rig = unoptimised_rig(DEVICES)
 
@@ -37,6 +37,19 @@ async def test_a_row_has_the_same_bits_alone_and_in_company(rig, rng):
     for live in (1, 2, 3):
         fewer = await case.run(rig, range(8), live)
         assert all(np.array_equal(many[:live], few) for many, few in zip(together, fewer, strict=True))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("device", DEVICES)
+async def test_an_optimising_compiler_leaves_every_row_its_bits(device, tmp_path, rng):
+    """It may give a value that all lanes share another routine than one that they do not."""
+    rig = Rig(device, tmp_path)
+    case = Case(rig, rng, ["BF16"] * 3, 1088, 4, 64)
+    together = await case.run(rig, range(8), 8)
+    for row in range(8):
+        alone = await case.run(rig, range(row, row + 1), 1)
+        assert all(np.array_equal(many[row], one[0]) for many, one in zip(together, alone, strict=True))
+    rig.close()
 
 
 @pytest.mark.parametrize(
