@@ -1,7 +1,8 @@
 """Strata's server beside llama.cpp on one machine, on the CPU or on an NVIDIA card.
 
-Strata is timed through HTTP, with its default settings but for drafts, which neither engine makes. Further
-flags go to strata-serve. On the CPU the engines take turns. On a card each loads once, and has it alone.
+Strata is timed through HTTP, with its default settings but for drafts, which neither engine makes. Flags
+after the models go to strata-serve. On the CPU the engines take turns. On a card each loads once, and has it
+alone.
 """
 
 import argparse
