@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import signal
 import uuid
@@ -25,6 +26,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def profiles_of_wider_fixtures(tmp_path_factory):
     os.environ["STRATA_PROFILES"] = str(tmp_path_factory.mktemp("profiles"))
+
+
+@pytest.fixture(autouse=True)
+def log_level():
+    """A command that is run in this process sets it, and later tests would hear more than they expect."""
+    yield
+    logging.getLogger("strata").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,3 @@
-import logging
-
 import pytest
 
 from tests.support import scripted_worker
@@ -17,8 +15,7 @@ def call(capsys):
     def call(entry, *arguments):
         return entry([str(argument) for argument in arguments]), *capsys.readouterr()
 
-    yield call
-    logging.getLogger("strata").setLevel(logging.NOTSET)
+    return call
 
 
 @pytest.fixture
