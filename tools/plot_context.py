@@ -31,14 +31,14 @@ def main() -> None:
         if title == _STEEP:
             axes.set_yscale("log")
         else:
-            axes.set_ylim(bottom=0)
+            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
         axes.set(title=title, xlabel="Tokens of context", xticks=tokens)
         axes.set_xticks([], minor=True)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_major_formatter("{x:,g}")
         axes.grid(alpha=0.3)
         if len(lines) > 1:
-            axes.legend()
+            axes.legend(loc="center left")
     figure.savefig(options.image)
 
 
