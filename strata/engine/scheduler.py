@@ -31,7 +31,7 @@ _DISTRUST_SETBACKS = 2  # after so many, what was saved of a job may be their ca
 class _Flight(NamedTuple):
     jobs: list[Job]  # of its spans
     saves: list[Save]
-    carried: list[Job]  # of its transfers
+    carried: list[Job]  # of its transfers, and of a save that goes on beside it
 
 
 class Scheduler:
@@ -51,6 +51,7 @@ class Scheduler:
         self.ready = ready  # of the latest workers, whose pages are as many
         self._drafts = drafts or Drafts(1)
         self._flights: deque[_Flight] = deque()
+        self._saving: list[Save] = []  # the latest, if it has outlasted its window
         self._promised: tuple[Window, list[Job]] | None = None
         self._owed_step = False
         self._owed_seconds = 0.0
@@ -76,7 +77,7 @@ class Scheduler:
         jobs = suspects[:1] or jobs
         readers = [job for job in jobs if job.sent < len(job.prompt)]
         jobs = [job for job in jobs if len(job.prompt) <= job.sent < min(len(job.tokens), _reach(job))]
-        if seating.transfers and (suspects or not (jobs or readers)):
+        if (seating.transfers or self._saving) and (suspects or not (jobs or readers)):
             window, jobs = Window(prompt=False, spans=[], picks=[]), []
         elif jobs and (not readers or self._owed_step or self._owed_seconds > 0):
             window, self._owed_step = self._decode(jobs), False
@@ -94,7 +95,10 @@ class Scheduler:
     def record(self, window: Window, picked: Picked, seconds: float = 0.0) -> list[Step]:
         """Commits the worker's answer to the oldest window in flight, which took so long."""
         jobs, saves, _ = self._flights.popleft()
-        for save in saves:
+        saves = self._saving + saves
+        ended = len(saves) - picked.saving
+        self._saving = saves[ended:]
+        for save in saves[:ended]:
             self.seating.confirm(save)
         if window.prompt:
             self._owed_seconds = _DECODE_SHARE * seconds
@@ -118,11 +122,11 @@ class Scheduler:
 
         Returns those that had a part in the windows in flight.
         """
-        saves = [save for flight in self._flights for save in flight.saves]
+        saves = self._saving + [save for flight in self._flights for save in flight.saves]
         involved = [job for flight in self._flights for job in flight.jobs or flight.carried]
         blamed = [job for job in dict.fromkeys(involved) if not job.ended]
         self._flights.clear()
-        self._promised = None
+        self._promised, self._saving = None, []
         self.seating.clear(saves)
         for job in blamed:
             job.faults += len(set(involved)) == 1
@@ -138,7 +142,7 @@ class Scheduler:
         carried = [
             job for each in window.transfers for job in self.seating.running if job.sequence == each.sequence
         ]
-        self._flights.append(_Flight(jobs, saves, carried))
+        self._flights.append(_Flight(jobs, saves, carried + [save.job for save in self._saving]))
         if window.prompt or not jobs:
             return window
         closing = any(job.remaining <= 1 + span.drafted for job, span in zip(jobs, window.spans, strict=True))

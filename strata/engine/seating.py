@@ -40,10 +40,10 @@ class Seating:
 
     @property
     def may_admit(self) -> bool:
-        """Not while a job is leaving, since the next may well be the same conversation."""
+        """Not while a job is yielding, nor while one that has ended saves what the next could start from."""
         if not self.waiting or self.waiting[0] is self._refused or len(self.running) == self._sequences:
             return False
-        return not any(job.leaving for job in self.running)
+        return not any(job.yielding or (job.ended and _goes_on(self.waiting[0], job)) for job in self.running)
 
     def submit(self, job: Job) -> None:
         if len(self.waiting) >= MAX_WAITING:
@@ -173,3 +173,9 @@ class Seating:
         if self.cache and job.conversation:
             self.cache.park(job.conversation)
             job.conversation = None
+
+
+def _goes_on(job: Job, earlier: Job) -> bool:
+    """Whether it shares tokens with `earlier` that the cache has yet to get."""
+    saved = earlier.conversation
+    return saved is not None and job.tokens.shared(earlier.tokens) > max(len(saved.tokens), LEAST_TOKENS - 1)

@@ -71,6 +71,7 @@ def sum_picked(parts: Sequence[Picked]) -> Picked:
         uses=b"".join(uses) if len(uses) == len(parts) else None,
         places=b"".join(part.places for part in parts) if len(uses) == len(parts) else b"",
         kv_fetches=sum(part.kv_fetches for part in parts),
+        saving=any(part.saving for part in parts),
     )
 
 

@@ -131,7 +131,7 @@ class Transfer(msgspec.Struct, array_like=True, frozen=True):
 class Window(msgspec.Struct, tag=True, frozen=True):
     """A prompt chunk (one span, up to the plan's prefill) or a decode step (up to MAX_DECODE_ROWS).
 
-    Its transfers come first, and may be all that it has.
+    Its transfers come first, and may be all that it has. One with nothing at all waits a little for a save.
     """
 
     prompt: bool
@@ -210,6 +210,7 @@ class Picked(msgspec.Struct, tag=True, frozen=True):
     drafts: list[list[tuple[int, float]]] = []  # if any were asked for, each span's, with their probabilities
     draft_seconds: float = 0.0  # for each guess of the longest chain
     places: bytes = b""  # as in Ready, whenever there are `uses`
+    saving: bool = False  # whether the latest save, of this window or an earlier one, has yet to end
 
 
 class Failed(msgspec.Struct, tag=True, frozen=True):

@@ -35,6 +35,7 @@ from strata.worker.vetting import build_and_vet
 from strata.ze.device import Device
 
 _USES_EVERY = 64  # windows
+_SAVE_SECONDS = 2e-3  # that an empty window waits for a save, and so a new request for that window
 
 
 class Outcome(NamedTuple):
@@ -43,7 +44,8 @@ class Outcome(NamedTuple):
     window: Window
     choices: list[Choice]
     shapes: set[Shape]
-    visit: Visit | None = None  # unless it had only transfers
+    saving: bool
+    visit: Visit | None = None  # unless it had no spans
     kv_fetches: int = 0
     chains: Chains = Chains([], 0.0)
 
@@ -88,7 +90,9 @@ class Runner:
         self._drafter = Drafter(plan.programs, self._exchange, self._replayer, load.draft_min_p)
         self._parking = None
         if load.parking is not None:
-            self._parking = Parking(load.parking, upkeep, binding.view, self._replayer, self._settler)
+            self._parking = Parking(
+                load.parking, upkeep, binding.view, self._replayer, self._settler, load.window_timeout
+            )
         self._windows = 0
         self._ngrams = NgramFeed(model.source.ngrams, reader) if model.source.ngrams else None
         self._lookups = {
@@ -143,11 +147,10 @@ class Runner:
         """`progress` is called whenever there is some, and `launched` whenever the host is about to wait
         for the device. By its first return, the last outcome must have been concluded.
         """
-        for transfer in window.transfers:
-            assert self._parking
-            await self._parking.carry(transfer, Hooks(progress, launched, None))
+        if window.transfers or self._saving:
+            await self._carry(window, Hooks(progress, launched, None))
         if not window.spans:
-            return Outcome(window, [], set())
+            return Outcome(window, [], set(), self._saving)
         if window.timing == "kernels" and self._copy_rate is None:
             self._copy_rate = await self._measure_copy()
         rows = sum(len(span.tokens) for span in window.spans)
@@ -165,7 +168,7 @@ class Runner:
     def conclude(self, outcome: Outcome, send: Callable[[Picked], None]) -> None:
         """Answers a window, and does those of its chores that the next one's start need not wait for."""
         if outcome.visit is None:
-            return send(Picked([]))
+            return send(Picked([], saving=outcome.saving))
         window = outcome.window
         self._windows += 1
         ending = window.closing or any(choice.token in window.stop_ids for choice in outcome.choices)
@@ -186,12 +189,25 @@ class Runner:
             outcome.kv_fetches,
             *outcome.chains,
             self._store.letters[: self._experts] if telling else b"",
+            outcome.saving,
         )
 
-    async def anticipate(self, outcome: Outcome) -> None:
+    async def anticipate(self, window: Window, choices: list[Choice]) -> None:
         """A token just chosen is likely to come back, and its n-gram rows take as long as the engine."""
-        if self._ngrams and (texts := texts_after(outcome.window, outcome.choices)):
+        if self._ngrams and (texts := texts_after(window, choices)):
             await self._ngrams.begin(texts)
+
+    @property
+    def _saving(self) -> bool:
+        return self._parking is not None and self._parking.saving
+
+    async def _carry(self, window: Window, hooks: Hooks) -> None:
+        assert self._parking
+        for transfer in window.transfers:
+            await self._parking.carry(transfer, hooks)
+        await self._parking.advance(hooks, 0 if window.spans or window.transfers else _SAVE_SECONDS)
+        if not self.on_card:  # where its thread would take a core from the kernels
+            await self._parking.finish(hooks)
 
     async def _run(self, window: Window, body: Shape, hooks: Hooks) -> Outcome:
         rows = self._exchange.write_rows(window.spans)
@@ -200,10 +216,14 @@ class Runner:
             self._relay.take(rows)
         async with self._store.window(window.prompt, rows, self.plan.programs.most_chosen, hooks.progress):
             choices, ran = await self._replay(window, body, rows, hooks)
+            if window.more:  # the next step waits for the drive and for nothing else
+                await self.anticipate(window, choices)
             chains = await self._drafter.chains(window, choices, hooks, ran)
         if self._relay:
             self._relay.give(rows)
-        return Outcome(window, choices, ran, self._store.leave(), self._kv_fetches.take(), chains)
+        return Outcome(
+            window, choices, ran, self._saving, self._store.leave(), self._kv_fetches.take(), chains
+        )
 
     async def _replay(
         self, window: Window, body: Shape, rows: int, hooks: Hooks

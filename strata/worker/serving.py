@@ -32,7 +32,7 @@ class Server:
                 outcome = await self._run_ahead(following, outcome)
             else:
                 self._runner.conclude(outcome, self._channel.send)
-                await self._runner.anticipate(outcome)
+                await self._runner.anticipate(outcome.window, outcome.choices)
                 outcome = await self._run(await self._await_work())
 
     async def _run(self, window: Window) -> Outcome:

@@ -25,7 +25,8 @@ class Upkeep:
 
         self.page = Record([*source.paged, *[history] * model.answers], settings.pages)
         self.state = Record(source.recurrent, settings.sequences)
-        self.batch = max(1, min(settings.pages, _BATCH_BYTES // max(self.page.nbytes, 1)))  # pages
+        room = max(_BATCH_BYTES, self.state.nbytes)
+        self.batch = max(1, min(settings.pages, room // max(self.page.nbytes, 1)))  # pages
         self.carried = Mailbox("carried records", count=4, places=4 * self.batch)
         nbytes = max(self.batch * self.page.nbytes, self.state.nbytes)
         self.records = Storage("records on their way", nbytes, Kind.HOST)

@@ -38,7 +38,7 @@ def verified(window: Window, choices: list[Choice]) -> list[list[Choice]]:
 def outline(window: Window) -> tuple[str, int]:
     """For people: its kind, and its first position."""
     if not window.spans:
-        return "transfer", window.transfers[0].position
+        return "transfer", window.transfers[0].position if window.transfers else 0
     return "prompt" if window.prompt else "decode", window.spans[0].start
 
 

@@ -61,16 +61,22 @@ def alone(job, recurrent):
 class Device:
     """Stores tokens where a device would store their keys."""
 
-    def __init__(self, pages, sequences, parking, state_units):
+    def __init__(self, pages, sequences, parking, state_units, lag):
         self.cells = [[None] * PAGE_TOKENS for _ in range(pages)]
         self.tables = [[] for _ in range(sequences)]
         self.states = [{} for _ in range(sequences)]  # by the positions at which a sequence may go on
         self.parking = parking
         self.state_units = state_units
+        self.lag = lag  # the windows that a save outlasts its own by
+        self.saving = None  # the latest save's transfer and state, until it ends
+        self._left = 0
 
     def run(self, window):
+        self._left -= 1
         for transfer in window.transfers:
             self._carry(transfer)
+        if self._left <= 0:
+            self._end_save()
         assert len({span.sequence for span in window.spans}) == len(window.spans)
         for span in window.spans:
             self._write(span)
@@ -85,7 +91,7 @@ class Device:
         for span in window.spans:
             states, end = self.states[span.sequence], span.start + len(span.tokens)
             self.states[span.sequence] = {at: states[at] for at in range(end - span.drafted, end + 1)}
-        return Picked(choices, drafts=drafts)
+        return Picked(choices, drafts=drafts, saving=bool(self.saving))
 
     def _write(self, span):
         table, states = self.tables[span.sequence], self.states[span.sequence]
@@ -117,17 +123,26 @@ class Device:
 
     def _carry(self, transfer):
         assert len(transfer.state_units) == self.state_units
-        units, pairs = transfer.state_units, list(zip(transfer.pages, transfer.page_units, strict=True))
+        units = transfer.state_units
         if transfer.back:
-            for page, unit in pairs:
+            for page, unit in zip(transfer.pages, transfer.page_units, strict=True):
                 self.cells[page] = list(self.parking[unit])
             (state,) = {self.parking[unit] for unit in units} or {0}
             self.states[transfer.sequence] = {transfer.position: state}
         else:
-            for page, unit in pairs:
+            self._end_save()
+            for unit in transfer.page_units + units:
+                self.parking[unit] = None
+            self.saving = transfer, units and self.states[transfer.sequence][transfer.position]
+            self._left = self.lag
+
+    def _end_save(self):
+        if self.saving:
+            (transfer, state), self.saving = self.saving, None
+            for page, unit in zip(transfer.pages, transfer.page_units, strict=True):
                 self.parking[unit] = tuple(self.cells[page])
-            for unit in units:
-                self.parking[unit] = self.states[transfer.sequence][transfer.position]
+            for unit in transfer.state_units:
+                self.parking[unit] = state
 
 
 class Bench:
@@ -136,6 +151,7 @@ class Bench:
     def __init__(
         self, *, prefill=50, pages=16, parallel=4, units=0, state_units=0, slots=8, spec=0, stages=1, **fields
     ):
+        lag = fields.pop("lag", 0)
         self.cache = Conversations(units, state_units, slots) if units else None
         drafts = Drafts(spec, has_layer=fields.get("has_draft_layer", False))
         self.scheduler = Scheduler(ready(prefill, pages, **fields), parallel, drafts, self.cache)
@@ -146,8 +162,8 @@ class Bench:
         self.finished = []
         self.flights = deque([None] * stages)  # the oldest first
         self._parking = [None] * units
-        self._new_device = lambda: Device(pages, parallel, self._parking, state_units)
-        self._device = self._new_device()
+        self._new_device = lambda: Device(pages, parallel, self._parking, state_units, lag)
+        self.device = self._new_device()
         self._promised = None
 
     def submit(self, job):
@@ -165,7 +181,7 @@ class Bench:
 
     def receive(self):
         if window := self.flights[0]:
-            picked = self._device.run(window)
+            picked = self.device.run(window)
             seconds = 1 + self.row_seconds * sum(len(span.tokens) for span in window.spans)
             steps = self.scheduler.record(window, picked, seconds)
             self.flights[0], self._promised = None, successor(window, picked.choices)
@@ -186,7 +202,7 @@ class Bench:
                 for unit in [] if transfer.back else transfer.page_units + transfer.state_units:
                     self._parking[unit] = None
         self.flights = deque([None] * len(self.flights))
-        self._device, self._promised = self._new_device(), None
+        self.device, self._promised = self._new_device(), None
         return self.scheduler.rewind()
 
     def drain(self):

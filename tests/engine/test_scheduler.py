@@ -216,6 +216,40 @@ def test_a_job_that_kills_a_shared_window_fails_alone(place, stages):
     assert survivors(bench, [*jobs, poison], is_fatal) == jobs
 
 
+def test_a_job_decodes_while_it_is_saved_and_a_fault_meanwhile_loses_that_save():
+    bench = Bench(prefill=100, units=30, state_units=1, lag=5)
+    talker = bench.submit(job(words(0, 100), 20))
+    for _ in range(4):
+        bench.step()
+    assert (len(talker.output), len(talker.conversation.tokens)) == (4, 0)
+    bench.fault()
+    bench.drain()
+    bench.check(talker)
+    assert bench.chunks(talker) == [(0, 100)] * 2
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_only_a_conversations_own_next_turn_waits_for_its_last_save(goes_on):
+    bench = Bench(prefill=200, units=30, state_units=1, lag=5)
+    first = bench.submit(job(words(0, 100)))
+    bench.step()
+    second = bench.submit(job(words(0, 120) if goes_on else words(1, 120)))
+    bench.drain()
+    bench.check(second)
+    assert [jobs for _, jobs in bench.windows].index([second]) == (7 if goes_on else 1)
+    assert (second.cached, bench.finished) == (100 * goes_on, [first, second])
+
+
+def test_a_save_that_fails_late_costs_no_other_job_its_life():
+    bench = Bench(units=30, lag=3)
+    talker, saver = bench.submit(job([1], 20)), bench.submit(job(words(0, 50), 9))
+
+    def is_fatal(_):
+        return bool(bench.device.saving)
+
+    assert talker in survivors(bench, [talker, saver], is_fatal)
+
+
 def test_a_restore_that_kills_the_device_costs_no_job_its_life():
     bench = Bench(units=30)
     bench.serve(job(words(0, 100)))
@@ -257,6 +291,7 @@ def test_amid_arrivals_cancels_and_faults_each_job_gets_what_it_would_alone(seed
         stages=stages,
         runs_ahead=stages == 1 and rng.random() < 0.7,
         has_draft_layer=rng.random() < 0.3,
+        lag=rng.choice([0, 1, 6]),
     )
     arrival, cancel, fault = rng.choice([0.03, 0.3]), rng.choice([0, 0.03]), rng.choice([0, 0.005, 0.03])
     room, jobs, cancelled, distrusted = min(pages, 8) * PAGE_TOKENS, [], set(), set()
