@@ -137,7 +137,7 @@ class Worker:
         except DeviceError as error:
             raise self._in_window(error) from None
         self.window, plain = None, not (window.prompt or window.transfers or window.timing == "kernels")
-        if plain and len(window.spans) == len((span := window.spans[0]).tokens) == 1 and not span.ahead:
+        if plain and len(window.spans) == 1 and len((span := window.spans[0]).tokens) == 1 and not span.ahead:
             stalled = message.traffic.stalled_seconds if message.traffic else 0
             if factor := self._pace.stepped(self._heard - began - stalled, span.start):
                 logger.warning(

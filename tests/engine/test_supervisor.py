@@ -396,3 +396,13 @@ async def test_the_worker_has_its_own_session_and_ignores_the_working_directory(
     async with Engine.open(tiny_gguf):
         (pid,) = workers.pids()
         assert os.getsid(pid) == pid
+
+
+async def test_a_save_that_outlasts_its_request_is_seen_to_its_end(tiny_gguf, workers):
+    workers.rewrite(Script(tokens=COUNT, state_bytes=2048, lag=5))
+    async with Engine.open(tiny_gguf, spec=0) as engine:
+        first = [*COUNT, *ids(await collect(engine.generate(COUNT, max_tokens=3)))]
+        *_, done = await collect(engine.generate([*first, 1], max_tokens=3))
+        assert done.cached_tokens == len(first) - 1
+        await eventually(lambda: engine.activity.parked == 1)
+        assert (engine.status.state, len(workers.pids())) == ("ready", 1)

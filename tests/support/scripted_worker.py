@@ -56,6 +56,7 @@ class Script(msgspec.Struct, kw_only=True):
     kv: str = "fp16"  # its choice
     prefill: int = 16  # likewise
     state_bytes: int = 0  # of a recurrent model's sequence
+    lag: int = 0  # windows that a save outlasts its own by
     uses: list[float] | None = None  # of each expert, sent with every answer
     vram_bytes: int = 0  # of the machine, as is the RAM
     ram_bytes: int = 0
@@ -243,13 +244,14 @@ async def _serve(folder, connection):
     uses = script.uses and struct.pack(f"{len(script.uses)}f", *script.uses)
     channel.send(ready)
     reach("idle")
-    numbers = itertools.count()
+    numbers, lag = itertools.count(), 0
     while True:
         window = await channel.receive()
         _append(folder / "windows", window)
         _append(folder / f"windows of {os.getpid()}", window)
+        lag = script.lag if any(not each.back for each in window.transfers) else max(lag - 1, 0)
         if not window.spans:
-            channel.send(messages.Picked([]))
+            channel.send(messages.Picked([], saving=lag > 0))
             continue
         reach(next(numbers), [token for span in window.spans for token in span.tokens])
         for _ in range(script.beats):
@@ -259,7 +261,7 @@ async def _serve(folder, connection):
         choices = [_choose(script, window, pick) for pick in window.picks]
         timing = _timing(window) if window.timing else None
         traffic = PROMPT_TRAFFIC if window.prompt else STEP_TRAFFIC
-        channel.send(messages.Picked(choices, timing=timing, traffic=traffic, uses=uses))
+        channel.send(messages.Picked(choices, timing=timing, traffic=traffic, uses=uses, saving=lag > 0))
 
 
 if __name__ == "__main__":
