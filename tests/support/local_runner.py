@@ -23,7 +23,7 @@ class Local:
         self.runner, self.device, self.cpu, self.plan = runner, device, cpu, runner.plan
         self.traffic = {True: [], False: []}  # of prompt chunks, and of decode steps
 
-    async def _pick(self, window):
+    async def pick(self, window):
         sent = []
         self.runner.conclude(await self.runner.run(window, lambda: None), sent.append)
         (picked,) = sent
@@ -36,7 +36,7 @@ class Local:
         scheduler.submit(Job(prompt=prompt, max_tokens=count, sampler=Sampler(top_logprobs=5, **sampling)))
         choices = []
         while window := scheduler.plan():
-            picked = await self._pick(window)
+            picked = await self.pick(window)
             choices += scheduler.record(window, picked)[0].generated
         return choices
 
@@ -46,7 +46,7 @@ class Local:
         for tokens in [prompt, *texts]:
             picks = [Pick(row, Sampler(top_logprobs=5)) for row in range(len(tokens)) if start]
             window = Window(not start, [Span(0, start, tokens, 0, pages)], picks)
-            picked = await self._pick(window)
+            picked = await self.pick(window)
             choices, start = choices + picked.choices, start + len(tokens)
         return choices
 

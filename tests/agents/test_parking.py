@@ -1,0 +1,97 @@
+"""Saves that outlast their window. The CPU stands in for a card here, to spare the building of kernels."""
+
+import os
+import random
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+
+from strata import DeviceError, WindowTimeoutError
+from strata.engine.conversations import Conversations
+from strata.engine.jobs import Job
+from strata.engine.scheduler import Scheduler
+from strata.worker.messages import Sampler
+from tests.support.local_runner import local_runner
+
+pytestmark = pytest.mark.long
+
+PROMPT = random.Random(0).choices(range(100), k=200)
+
+
+class Rig:
+    def __init__(self, local):
+        self.local = local
+        ((page, state),) = local.runner.ready.records
+        self.scheduler = Scheduler(local.runner.ready, cache=Conversations(1000, -(-state // page), 8))
+
+    def submit(self, prompt, count):
+        self.scheduler.submit(job := Job(prompt=prompt, max_tokens=count, sampler=Sampler(top_logprobs=5)))
+        return job
+
+    async def run(self, until=lambda: False):
+        """The choices that it made."""
+        choices = []
+        while not until() and (window := self.scheduler.plan()):
+            for step in self.scheduler.record(window, await self.local.pick(window)):
+                choices += step.generated
+        return choices
+
+
+@pytest.fixture
+def rig(model, monkeypatch):
+    monkeypatch.setattr("strata.worker.upkeep._BATCH_BYTES", 1)  # so that pages take several turns
+
+    @asynccontextmanager
+    async def start(*, behind):
+        with os.fdopen(os.memfd_create("parking")) as memory:
+            options = {"settings": {"parks": True}, "parking": memory.fileno()}
+            async with local_runner(model("qwen4exp-merged"), "cpu", **options) as local:
+                local.runner.on_card = behind
+                yield Rig(local)
+
+    return start
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Writes wait until it is set."""
+    gate, write = threading.Event(), os.pwritev
+    monkeypatch.setattr(os, "pwritev", lambda *arguments: gate.wait(60) and write(*arguments))
+    yield gate
+    gate.set()
+
+
+async def test_decode_goes_on_beside_a_save_which_still_holds_the_earlier_state(rig, gate):
+    answers = []
+    for behind in (True, False):
+        async with rig(behind=behind) as at:
+            job = at.submit(PROMPT, 20)
+            await at.run(until=lambda: job.ended)  # noqa: B023
+            assert len(job.conversation.tokens) == (0 if behind else len(PROMPT))
+            gate.set()
+            await at.run()
+            at.submit(PROMPT[::-1] * 2 + PROMPT[:100], 1)  # which overwrites every page on the device
+            await at.run()
+            edited = at.submit([*PROMPT, 100 + (job.output[0] == 100)], 3)
+            answers.append(await at.run())
+            assert edited.cached == len(PROMPT)
+    assert answers[0] == answers[1]
+
+
+async def test_a_save_that_never_ends_becomes_a_timeout(rig, gate):
+    async with rig(behind=True) as at:
+        at.local.runner._parking._timeout = 0.2
+        at.submit(PROMPT, 2)
+        with pytest.raises(WindowTimeoutError, match="saving a conversation took more than"):
+            await at.run()
+        gate.set()
+
+
+async def test_a_save_that_fails_is_reported_by_a_later_window(rig, monkeypatch):
+    monkeypatch.setattr(os, "pwritev", lambda *_: 0)
+    async with rig(behind=True) as at:
+        job = at.submit(PROMPT, 2)
+        with pytest.raises(DeviceError, match="no memory for the conversation cache"):
+            await at.run()
+        assert not job.conversation.tokens
