@@ -24,21 +24,7 @@ KERNEL void product(global float *restrict output, PRODUCT_READS(uint), PRODUCT_
             AS_VECS(output + (ulong)OUTPUT_ROW(r) * output_stride)[tile] = sums[r];
     }
 #else
-    local Partials partials;
-    STAGE;
-    Held held[DEPTH];
-    allow_registers(96);
-    Slice slice = own_slice(blocks, team_tiles, slices);
-    uint tile = GRID(0) * team_tiles + slice.place;
-    slice.tile = tile_of(matrix, tile, blocks);
-    if (ROWS > 1 && !jobs && GRID(1) * dense_rows >= *live) return;
-    if (jobs) fetch_tables(slots);
-    else if (tile < tiles) begin_slice(held, slice);
-    await_inputs();
-    TAKE_JOB(JOB_SIZE);
-    slice.tile = tile_of(matrix, tile, blocks);
-    if (jobs && tile < tiles) begin_slice(held, slice);
-    MULTIPLY_JOB(tile < tiles);
+    RUN_JOB(team_tiles, GRID(0) * team_tiles + slice.place, tile < tiles);
     fetch_following(tile_of(matrix, tiles, blocks), following);
     team_sync();
     ROLLED for (uint r = slice.first * 4 + RUN_LANE / 4; tile < tiles && r < count; r += 4 * slices)

@@ -7,21 +7,7 @@
 
 // `following` counts the bytes after the matrix that the next launch will read.
 KERNEL void gated(FORMS, PRODUCT_READS(uint), PRODUCT_NUMBERS, uint slices, uint dense_rows, uint following) {
-    local Partials partials;
-    STAGE;
-    Held held[DEPTH];
-    allow_registers(96);
-    Slice slice = own_slice(blocks, 4, slices);
-    uint tile = slice.place / 2 * tiles + 2 * GRID(0) + slice.place % 2;
-    slice.tile = tile_of(matrix, tile, blocks);
-    if (ROWS > 1 && !jobs && GRID(1) * dense_rows >= *live) return;
-    if (jobs) fetch_tables(slots);
-    else begin_slice(held, slice);
-    await_inputs();
-    TAKE_JOB(JOB_SIZE);
-    slice.tile = tile_of(matrix, tile, blocks);
-    if (jobs) begin_slice(held, slice);
-    MULTIPLY_JOB(true);
+    RUN_JOB(4, slice.place / 2 * tiles + 2 * GRID(0) + slice.place % 2, true);
     fetch_following(tile_of(matrix, 2 * tiles, blocks), following);
     team_sync();
     if (MEMBER >= JOB_ROWS * SPAN_LANES) return;

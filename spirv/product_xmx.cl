@@ -1,5 +1,5 @@
-// `product` for prompts, on matrix engines. A team takes 128 rows of the input, in fp16, through 128 rows
-// of the matrix, which it decodes to fp16 a span at a time. Grid: (groups of 8 tiles, jobs).
+// `product` for prompts, on matrix engines. A team takes up to 128 rows of the input, in fp16, through 128
+// rows of the matrix, which it decodes to fp16 a span at a time. Grid: (groups of 8 tiles, jobs).
 #define GPU_TEAM 128
 #include "activations.h"
 #include "budget_gpu.h"
@@ -104,13 +104,13 @@ INLINE void multiply_spans(Sums sums[DOWN][ACROSS], local Stage *stages, global 
 }
 
 TEAM_KERNEL void product(global float *restrict output, PRODUCT_READS(uint4), PRODUCT_NUMBERS,
-                         uint output_stride) {
+                         uint output_stride, uint dense_rows) {
     local union {
         Stage stages[2];
         float4 sums[ROWS / DOWN][ROWS / 4 + 2];
     } space;
     local uint output_rows[ROWS];
-    TAKE_JOB(ROWS);
+    TAKE_JOB(JOB_SIZE);
     global const uchar *tile = tile_of(matrix, SMALLER(GRID(0) * TILES + RUN, tiles - 1), blocks);
     uint spans = blocks * BLOCK_SPANS, starts[4];
     fetch_spans(block_of(tile, blocks, 0, 0), 0, SMALLER(spans, 8));

@@ -11,6 +11,9 @@
         global const uint *restrict live, global const Job *restrict jobs, global const ulong *restrict slots
 #define PRODUCT_NUMBERS uint offset, uint fan_out, uint tiles, uint blocks
 
+// The rows that a card's job takes: a routed one as many as its record has room for.
+#define JOB_SIZE (ROWS == 1 | jobs != 0 ? ROWS : dense_rows)
+
 // Sets `job` and `count`, and points `matrix` at the weights, or returns from the kernel.
 #define TAKE_JOB(most)                                                                             \
     global const Job *job = jobs ? job_at(jobs, GRID(1), most) : 0;                                \

@@ -77,34 +77,27 @@ INLINE void multiply_slice(local Partials partials, Held *held, Slice slice, REA
     } while (0)
 
 #ifdef PTX
-// Loads of the inputs limit a product of several rows, and take half as long from local memory. Rows
-// that do not fit there take turns.
-#define STAGED_WORDS 7680  // eight of Flash-Next's rows, rounded
-#define STAGE local uint4 staged[STAGED_WORDS / 4]
-#define STAGED_START(r) (SMALLER(r, count - 1) * blocks * BLOCK_INPUT)
-#define FROM_STAGE(rows) MULTIPLY_ROWS(rows, (local const uint *)staged, STAGED_START)
-
-INLINE void stage_row(local uint4 *target, global const uint *row, uint words) {
-    ROLLED for (uint i = MEMBER; i < words / 4; i += get_local_size(0))
-        copy_early(target + i, (global const uint4 *)row + i);
-}
-
-#define MULTIPLY_JOB(has_tile)                                                                     \
-    if (count * blocks * BLOCK_INPUT <= STAGED_WORDS) {                                            \
-        ROLLED for (uint r = 0; r < count; r++)                                                    \
-            stage_row(staged + STAGED_START(r) / 4, input + INPUT_START(r), blocks * BLOCK_INPUT); \
-        await_copies();                                                                            \
-        team_sync();                                                                               \
-        if (has_tile) { FOR_ROWS(count, FROM_STAGE); }                                             \
-    } else if (has_tile) ROLLED for (uint r = 0; r < count; r++) {                                 \
-        uint start = INPUT_START(r);                                                               \
-        if (r) hold_group(held, slice, slice.first);                                               \
-        multiply_slice(partials + r, held, slice, input, &start, 1);                               \
-    }
+#include "product_staged.h"
 #else
 #define STAGE
 #define MULTIPLY_JOB(has_tile) if (has_tile) MULTIPLY_ROWS(count, input, INPUT_START)
 #endif
 
-// The rows that a job takes: a routed one as many as its record has room for.
-#define JOB_SIZE (ROWS == 1 | jobs != 0 ? ROWS : dense_rows)
+// Takes the job, and leaves each run's sums in `partials`. `number`, which may use `slice.place`, becomes the
+// run's `tile`. The team must synchronise before it reads the sums.
+#define RUN_JOB(team_tiles, number, has_tile)                                                      \
+    local Partials partials;                                                                       \
+    STAGE;                                                                                         \
+    Held held[DEPTH];                                                                              \
+    allow_registers(96);                                                                           \
+    Slice slice = own_slice(blocks, team_tiles, slices);                                           \
+    uint tile = number;                                                                            \
+    slice.tile = tile_of(matrix, tile, blocks);                                                    \
+    if (ROWS > 1 && !jobs && GRID(1) * dense_rows >= *live) return;                                \
+    if (jobs) fetch_tables(slots);                                                                 \
+    else if (has_tile) begin_slice(held, slice);                                                   \
+    await_inputs();                                                                                \
+    TAKE_JOB(JOB_SIZE);                                                                            \
+    slice.tile = tile_of(matrix, tile, blocks);                                                    \
+    if (jobs && has_tile) begin_slice(held, slice);                                                \
+    MULTIPLY_JOB(has_tile)

@@ -18,6 +18,7 @@ _XMX_ROWS = 128  # ROWS in product_xmx.cl
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
 _UNIT_RUNS = 24  # that keep one Xe-core or multiprocessor busy
 _UNIT_TEAMS = 3  # so many are shared out evenly enough
+_UNIT_XMX_TEAMS = 2  # with fewer, a unit waits for its loads
 _SLICE_BYTES = 256  # of a row; with more, the tiles that a card has begun would outgrow its cache
 _GATED_TILES = 4  # of a team in product_fused.cl
 
@@ -116,21 +117,20 @@ def _multiply(
     for run in runs:
         weights = run.slab.type.name
         numbers = [run.offset, output.fan_out // x.fan_out, run.tiles, run.slab.blocks, width]
+        team_tiles, slices = _share_out(step, run, place)
+        rows, jobs = _jobs(step, place, teams := divide_up(run.tiles, team_tiles))
         if _on_matrix_engines(step):
             kernel = step.target.kernel("product_xmx", "product", weights=weights)
-            values = x.floats if weights in ("F16", "F32") else x.halves
-            team_tiles, team = _XMX_ROWS // TILE, None
-            _, jobs = _jobs(step, place, divide_up(run.tiles, team_tiles))
+            values, team = x.floats if weights in ("F16", "F32") else x.halves, None
+            numbers += [rows]
         else:
             constants = [min(_most_rows(step, place), JOB_ROWS), *[1] * step.target.beside_card]
             kernel = step.target.kernel("product", "product", *constants, weights=weights)
-            team_tiles, slices = _share_out(step, run, place)
             values, team = decode_form(x, run), 1 if step.target.cpu else TILE * team_tiles * slices
-            rows, jobs = _jobs(step, place, divide_up(run.tiles, team_tiles))
             numbers += [team_tiles, slices, rows, following if run is runs[-1] else 0]
         step.launch(
             kernel,
-            [divide_up(run.tiles, team_tiles), jobs],
+            [teams, jobs],
             [output.floats.skip(4 * TILE * (run.first_tile - runs[0].first_tile))],
             _reads(step, values, run, place),
             *numbers,
@@ -151,12 +151,17 @@ def _most_rows(step: Step, place: Region | Jobs) -> int:
 def _jobs(step: Step, place: Region | Jobs, teams: int) -> tuple[int, int]:
     """The rows of a job, which has so many teams, and the number of jobs.
 
-    In decode, a matrix too small to fill a card is read once for every few rows, mostly from its cache.
+    A matrix too small to fill a card is read once for every few rows, mostly from its cache.
     """
     rows = _most_rows(step, place)
     if isinstance(place, Jobs):
         return rows, place.count
-    if not (step.prompt or step.target.cpu):
+    if _on_matrix_engines(step):
+        while (
+            rows > _XMX_ROWS // 4 and teams * divide_up(step.rows, rows) < _UNIT_XMX_TEAMS * step.target.units
+        ):
+            rows //= 2
+    elif not (step.prompt or step.target.cpu):
         while rows > 1 and teams * (JOB_ROWS // rows) < _UNIT_TEAMS * step.target.units:
             rows //= 2
     return rows, divide_up(step.rows, rows)
@@ -184,6 +189,8 @@ def _share_out(step: Step, run: Run, place: Region | Jobs) -> tuple[int, int]:
     """Tiles per team, and the slices that a tile's blocks are dealt into."""
     if step.target.cpu:
         return max(1, _CPU_RUN_BYTES // (TILE * run.slab.row_bytes)), 1
+    if _on_matrix_engines(step):
+        return _XMX_ROWS // TILE, 1
     slices = min(2, run.slab.blocks) if step.prompt else _slices(step, run, place, _GPU_RUNS)
     tiles = max(1, _GPU_RUNS // 2 // slices)
     # An odd number of runs would leave half of a 32-wide sub-group idle.
