@@ -2,7 +2,8 @@
 
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import anyio
 import numpy as np
@@ -26,13 +27,19 @@ _Ids = npt.NDArray[np.uint32]
 _Tally = npt.NDArray[np.uint32]
 
 
-class Visit(NamedTuple):
+@dataclass(frozen=True)
+class Visit:
     """What a window leaves to be learned from."""
 
     prompt: bool
     rows: int
     tallies: _Tally | None  # each expert's uses, if the host did not see them at cuts
     addresses: _Addresses  # that it ran with
+
+    @cached_property
+    def chosen(self) -> Numbers:
+        assert self.tallies is not None
+        return np.flatnonzero(self.tallies != 0)  # several times faster on truth values than on counts
 
 
 class ExpertStore:
@@ -146,17 +153,14 @@ class ExpertStore:
 
     def count(self, visit: Visit) -> ExpertTraffic:
         """What has been counted since the last call, with this visit. Before the next window's first cut."""
-        if visit.tallies is not None:
-            (chosen,) = (visit.tallies != 0).nonzero()
-            if self._meter.count(addresses := visit.addresses[chosen]):
-                self._count_fetches(chosen, addresses)
+        if visit.tallies is not None and self._meter.count(addresses := visit.addresses[visit.chosen]):
+            self._count_fetches(visit.chosen, addresses)
         return self._meter.take()
 
     def learn(self, visit: Visit) -> None:
         """Before the next window's first cut, though that window may be running."""
         if visit.tallies is not None:
-            chosen = np.flatnonzero(visit.tallies != 0)
-            self._placement.note(chosen, visit.tallies[chosen] * _weight(visit.rows))
+            self._placement.note(visit.chosen, visit.tallies[visit.chosen] * _weight(visit.rows))
         self._placement.age(min(visit.rows, _PROMPT_STEPS))
         self._steps += 1
         able = self._stager and not visit.prompt and not self._mover.busy

@@ -20,7 +20,7 @@ from strata.worker.timing import Timed, Timekeeper
 from strata.ze.commands import CommandList
 from strata.ze.device import Device
 
-# A card takes a layer of a decode step in microseconds, and an event costs about as much as a kernel.
+# A layer of a decode step takes a tiny part of any deadline, and an event costs about as much as a kernel.
 _DECODE_LAYERS_PER_EVENT = 16
 _FIRST_DECODE_EVENT = 2  # so that none is likely to be the last layer, whose reset the next step would await
 
@@ -158,7 +158,7 @@ class Replayer:
 
     def _record(self, shape: Shape, timing: Timing) -> list[_Stretch]:
         program = self._plan.programs.by_shape[shape]
-        if shape.kind == "decode" and self._device.info.kind == "gpu":
+        if shape.kind == "decode":
             program = [
                 command
                 for command in program
