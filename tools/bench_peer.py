@@ -163,6 +163,9 @@ def main() -> None:
     add("--one-shot", type=int, default=0, metavar="N", help="also compare N requests with one-shot runs")
     add("--footprint", action="store_true", help="also measure a server's start, memory and idle load")
     options, flags = parser.parse_known_args()
+    for path in options.llama_bench, *options.models:
+        if not path.is_file():
+            parser.error(f"{path} is no file; flags for the server go after the models")
     if options.device == "cpu" and options.share < 1:
         parser.error("--share needs a card")
     if options.device != "cpu" and options.footprint:
