@@ -18,7 +18,6 @@ _XMX_ROWS = 128  # ROWS in product_xmx.cl
 _GPU_RUNS = 16  # runs of TILE lanes in the largest team
 _UNIT_RUNS = 24  # that keep one Xe-core or multiprocessor busy
 _UNIT_TEAMS = 3  # so many are shared out evenly enough
-_UNIT_XMX_TEAMS = 2  # with fewer, a unit waits for its loads
 _SLICE_BYTES = 256  # of a row; with more, the tiles that a card has begun would outgrow its cache
 _GATED_TILES = 4  # of a team in product_fused.cl
 
@@ -157,9 +156,8 @@ def _jobs(step: Step, place: Region | Jobs, teams: int) -> tuple[int, int]:
     if isinstance(place, Jobs):
         return rows, place.count
     if _on_matrix_engines(step):
-        while (
-            rows > _XMX_ROWS // 4 and teams * divide_up(step.rows, rows) < _UNIT_XMX_TEAMS * step.target.units
-        ):
+        # Each job decodes the weights anew, which pays only on a unit that would be idle.
+        while rows > _XMX_ROWS // 4 and teams * divide_up(step.rows, rows // 2) <= step.target.units:
             rows //= 2
     elif not (step.prompt or step.target.cpu):
         while rows > 1 and teams * (JOB_ROWS // rows) < _UNIT_TEAMS * step.target.units:

@@ -63,7 +63,7 @@ def gated(case: Case, name: str) -> None:
 def on_matrix_engines(case: Case, name: str) -> None:
     slab, weights = case.slab(name, 149, width_of(name, 3))
     matrix, values = case.matrix(slab), case.rng.standard_normal((150, slab.columns), np.float32)
-    for units in (1, 3, 64):  # which get jobs of 128, 64 and 32 rows
+    for units in (1, 6, 64):  # which get jobs of 128, 64 and 32 rows
         case.target = replace(case.target, units=units)
         step = case.step(150, 141, prompt=True)
         (y,) = project(step, as_input(step, given_rows(values)), matrix)
