@@ -1,6 +1,7 @@
 """Programs as closed command lists, and the running of them."""
 
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from strata.worker.programs import Shape
 from strata.worker.timing import Timed, Timekeeper
 from strata.ze.commands import CommandList
 from strata.ze.device import Device
+from strata.ze.polling import Forecast
 
 # A layer of a decode step takes a tiny part of any deadline, and an event costs about as much as a kernel.
 _DECODE_LAYERS_PER_EVENT = 16
@@ -75,8 +77,8 @@ class Replayer:
         self._chosen = np.frombuffer(binding.view(plan.programs.chosen.at()), "<u4")
         predicted = plan.programs.predicted
         self._predicted = np.frombuffer(binding.view(predicted.at()), "<u4") if predicted else None
-        # What each flight last took, per row and narrow width.
-        self._seconds: dict[tuple[int, ...], float] = {}
+        # For a row of each flight, and each narrow width of it.
+        self._forecasts: dict[tuple[int, ...], Forecast] = defaultdict(Forecast)
         # Timed lists are recorded when first wanted, in two sets: one is read while the other runs.
         self._stretches: dict[tuple[Shape, Timing, bool], list[_Stretch]] = {
             (shape, None, False): self._record(shape, None) for shape in plan.programs.by_shape
@@ -144,14 +146,15 @@ class Replayer:
             self._device.trace.passed(layers[index] + 1)
             hooks.progress()
 
-        may_spin = key in self._seconds and not self._store.reading_ahead  # whose tasks need the loop
+        forecast = self._forecasts[key]
+        seconds = None if self._store.reading_ahead else forecast.seconds()  # a spin would starve its tasks
         await submission.wait(
             self._timeout,
             progress=[self._events[layer] for layer in layers],
             on_progress=passed,
-            expected=self._seconds[key] * rows if may_spin else None,
+            expected=seconds and seconds * rows,
         )
-        self._seconds[key] = (time.monotonic() - started) / rows
+        forecast.note((time.monotonic() - started) / rows)
         for stretch in flight:
             if stretch.timed:
                 self._timekeeper.note(stretch.timed)

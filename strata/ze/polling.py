@@ -5,6 +5,7 @@ import ctypes
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 
 # Seconds.
@@ -12,14 +13,34 @@ _SHORTEST_NAP = 150e-6
 LONGEST_NAP = 25e-3
 _SPIN_WINDOW = 1e-3  # either side of the expected finish
 _SPIN_SLICE = 250e-6  # between turns for other tasks
+_LONGEST_WAKE = 5e-3  # without a nap
 
 _EARLY = 0.92  # the part of the expected duration that is slept through
+_RECENT_RUNS = 8
 
 _libc = ctypes.PyDLL(None, use_errno=True)  # these calls never block, so they keep the GIL
 
 _lock = threading.Lock()
 _nudges = 0
 _timers: set[int] = set()  # of the naps in progress
+_woke = 0.0  # from the latest
+
+
+class Forecast:
+    """How long some work is likely to take: as little as it lately has.
+
+    A run that is slept through seems as long as the nap. So going by the last run alone, one slow run would
+    slow dozens. The first, for which a driver loads code, is often such a one.
+    """
+
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=_RECENT_RUNS)
+
+    def note(self, seconds: float) -> None:
+        self._recent.append(seconds)
+
+    def seconds(self) -> float | None:
+        return min(self._recent) if len(self._recent) > 1 else None
 
 
 def next_delay(elapsed: float, expected: float | None) -> float:
@@ -47,8 +68,11 @@ def nudge() -> None:
 async def poll(step: Callable[[], float | None]) -> None:
     """Call `step` until it returns None, pausing for the seconds that it returns.
 
-    A spin touches neither a timer nor the loop, so that nothing is left to undo when it ends.
+    A spin touches neither a timer nor the loop, so that nothing is left to undo when it ends. Steps so
+    short that they only spin would keep the loop from other tasks, and the GIL from other threads, for ever.
     """
+    if time.monotonic() - _woke > _LONGEST_WAKE:
+        await _nap(_SHORTEST_NAP, _nudges)
     turn_due = time.monotonic() + _SPIN_SLICE
     while True:
         nudges = _nudges
@@ -63,6 +87,7 @@ async def poll(step: Callable[[], float | None]) -> None:
 
 async def _nap(seconds: float, nudges: int) -> None:
     """Ends early once there have been more nudges. asyncio's own timers round up to a millisecond."""
+    global _woke
     loop = asyncio.get_running_loop()
     over: asyncio.Future[None] = loop.create_future()
     timer = _libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
@@ -84,6 +109,7 @@ async def _nap(seconds: float, nudges: int) -> None:
         with _lock:
             _timers.discard(timer)
         os.close(timer)
+        _woke = time.monotonic()
 
 
 def _arm(timer: int, delay: float) -> None:

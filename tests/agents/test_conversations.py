@@ -86,13 +86,16 @@ async def test_the_least_recently_used_conversation_gives_way(model):
 
 @pytest.mark.parametrize("name", [FLASH, ATTENTION])
 async def test_conversations_outlive_a_worker_and_recovery_starts_from_them(model, name, monkeypatch):
-    """The loss comes in the second conversation's decode. Neither prompt is read again."""
+    """The loss comes late in the second conversation's decode, when even a card has ended its saves.
+
+    Neither prompt is read again.
+    """
     chunks = []
 
     async def talk(faults):
         async with Model(model(name)).open(faults, DEVICES[0], prefill=128, spec=0) as engine:
             first, _ = await answer(engine, turn(1), 2, seed=1)
-            second, _ = await answer(engine, turn(2), 12, seed=1)
+            second, _ = await answer(engine, turn(2), 400, seed=1)
             third, done = await answer(engine, turn(1) + [t.id for t in first] + turn(3, 9), 4, seed=1)
             assert (done.cached_tokens, engine.status.restarts) == (71, bool(faults))
         return first, second, third
@@ -100,5 +103,5 @@ async def test_conversations_outlive_a_worker_and_recovery_starts_from_them(mode
     expected, chunk = await talk(""), strata.engine.scheduler.Scheduler._chunk
     note = lambda self, job: chunks.append(job.sent) or chunk(self, job)  # noqa: E731
     monkeypatch.setattr("strata.engine.scheduler.Scheduler._chunk", note)
-    assert await talk("lost@8") == expected
+    assert await talk("lost@390") == expected
     assert chunks == [0, 0, 71]

@@ -9,7 +9,7 @@ import pytest
 
 from strata._errors import DeviceError, DeviceLostError, WindowTimeoutError
 from strata.ze import bindings as ze
-from strata.ze.polling import next_delay, nudge, poll
+from strata.ze.polling import Forecast, next_delay, nudge, poll
 from tests.support.engines import open_descriptors
 from tests.ze.exercise import DEADLINE
 from tests.ze.spy import Spy
@@ -163,11 +163,38 @@ async def test_a_nudge_ends_a_nap_even_if_it_comes_during_a_look():
     assert len(looks) == 3
 
 
+async def test_polls_that_end_at_once_do_not_starve_a_thread_or_its_future():
+    work = asyncio.get_running_loop().run_in_executor(None, time.sleep, 0.01)
+    deadline = time.monotonic() + DEADLINE
+    while not work.done() and time.monotonic() < deadline:
+        await poll(lambda: None)
+    assert work.done()
+
+
 def test_a_gpu_is_spun_on_only_near_the_expected_finish():
     assert next_delay(0.0199, 0.02) == 0
     assert next_delay(0.05, 0.02) > 0
     assert 0.01 < next_delay(0, 0.02) < 0.02
     assert all(0 < next_delay(3600, expected) < 0.1 for expected in (None, 0.02, 1e6))
+
+
+@pytest.mark.parametrize("slow", [{0}, {1}, {40}, {40, 41, 42}, set(range(0, 100, 5))])
+def test_slow_runs_do_not_make_later_ones_oversleep(slow):
+    forecast, overslept = Forecast(), []
+    for run in range(100):
+        elapsed, needed = 0.0, 0.02 if run in slow else 0.003
+        while elapsed < needed:
+            elapsed += next_delay(elapsed, forecast.seconds()) or 1e-5
+        forecast.note(elapsed)
+        overslept += [] if run in slow or run < 2 else [elapsed - needed]
+    assert max(overslept) <= 2e-5
+
+
+def test_a_forecast_follows_work_that_grows():
+    forecast = Forecast()
+    for seconds in [0.003] * 20 + [0.01] * 20:
+        forecast.note(seconds)
+    assert forecast.seconds() == 0.01
 
 
 async def test_fences_are_reused_and_submissions_are_bounded(spy):
