@@ -63,8 +63,9 @@ def gated(case: Case, name: str) -> None:
 def on_matrix_engines(case: Case, name: str) -> None:
     slab, weights = case.slab(name, 149, width_of(name, 3))
     matrix, values = case.matrix(slab), case.rng.standard_normal((150, slab.columns), np.float32)
+    expected = xmx_product(values[:141], weights, name)
     for units in (1, 6, 64):  # which get jobs of 128, 64 and 32 rows
         case.target = replace(case.target, units=units)
         step = case.step(150, 141, prompt=True)
         (y,) = project(step, as_input(step, given_rows(values)), matrix)
-        case.expect(y, xmx_product(values[:141], weights, name), FLOAT32)
+        case.expect(y, expected, FLOAT32)
