@@ -11,8 +11,13 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from strata.models.reader import Settings
+from strata.models.registry import describe
+from strata.weights.gguf_files.model_file import open_model
 
 _PROGRAM = (sys.executable, "-c", "import sys, strata.cli.main as cli; sys.exit(cli.serve_main())")
 _TIMEOUT = 7200  # seconds for a command, or for a server's whole life
@@ -33,10 +38,25 @@ class Times(NamedTuple):
 class Server:
     """A running `strata-serve`."""
 
+    model: Path
     url: str
     pid: int
     ready_seconds: float
     log: str  # up to then
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return describe(open_model(self.model), Settings()).vocab_size
+
+    @property
+    def expert_cache_mib(self) -> int:
+        """The VRAM of the experts' slots, with those that lie in a prompt's buffers."""
+        layers, memory = (
+            describe(open_model(self.model), Settings()).description.experts,
+            self.monitor()["memory"],
+        )
+        all_bytes = sum(layer.count * layer.slot_bytes for layer in layers)
+        return int(all_bytes * memory["expert_slots"] // memory["experts"]) >> 20
 
     def monitor(self) -> Any:
         with _OPENER.open(f"{self.url}/monitor", timeout=_TIMEOUT) as response:
@@ -82,19 +102,19 @@ def output_of(*command: object, **environment: str) -> str:
 
 
 @contextmanager
-def serving(model: Path, *flags: object) -> Iterator[Server]:
+def serving(model: Path, *flags: object, **variables: str) -> Iterator[Server]:
     """Runs a server for the length of the block. What it learns stays out of the user's expert profiles."""
     command = ["timeout", str(_TIMEOUT), *_PROGRAM, str(model), "--port", "0", *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         began = time.monotonic()
-        environment = os.environ | {"STRATA_PROFILES": folder}
+        environment = os.environ | {"STRATA_PROFILES": folder} | variables
         with subprocess.Popen(command, stdout=sink, stderr=sink, env=environment) as process:
             try:
                 while not (found := re.search(r"ready:.*(http://[\d.:]+)/", log.read_text())):
                     if process.poll() is not None:
                         sys.exit(f"the server did not start:\n{log.read_text()[-2000:]}")
                     time.sleep(0.05)
-                yield Server(found[1], process.pid, time.monotonic() - began, log.read_text())
+                yield Server(model, found[1], process.pid, time.monotonic() - began, log.read_text())
             finally:
                 process.terminate()
 
