@@ -36,6 +36,7 @@ from tools.kernels.arc_workloads import TWINS, simulated
 from tools.references.published_files import RELEASES, draft_header, published
 
 _PLENTY = 1 << 42  # bytes
+_LEAST_PREFILL = 2048  # as a card has by default, so that a short prompt gets the shape that it would there
 _MISSES_LEFT = 0.5  # of those that a blind placement would have, as the planner assumes
 
 Step = list[tuple[list[Command], Filling]]  # programs that run one after another
@@ -55,11 +56,11 @@ def plan(model: Architecture, options: argparse.Namespace) -> tuple[Programs, fl
     card = CARDS[options.card]
     target, info = simulated(TWINS[options.card])
     target = replace(target, units=card.cores)
-    context = round_up(max(options.context, options.prompt) + JOB_ROWS, PAGE)
+    context = round_up(max(options.context, options.prompt, _LEAST_PREFILL) + JOB_ROWS, PAGE)
     launch = WorkerLaunch(
         device=options.card,
         options=WorkerOptions(parallel=1, spec=JOB_ROWS),
-        choices=PlanChoices(max_context=context, kv=options.kv, prefill=options.prompt),
+        choices=PlanChoices(max_context=context, kv=options.kv, prefill=max(options.prompt, _LEAST_PREFILL)),
     )
     memory = info.memory_bytes * card.memory_gib // CARDS[TWINS[options.card]].memory_gib
     budget = find_budget(replace(info, name=card.name, memory_bytes=memory), launch, Ram(_PLENTY, _PLENTY), 0)

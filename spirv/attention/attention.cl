@@ -14,6 +14,7 @@
 
 // attend_rows: rows of any sequences. Grid: (KV heads * splits, tiles of a row's queries, rows).
 // attend_prompt: consecutive rows of one sequence. Grid: (KV heads * splits, tiles of all queries).
+// Several launches of that may share the tiles, each from its `first_group` of the grid's second axis on.
 #ifdef CPU
 #include "attention_cpu.h"
 #else

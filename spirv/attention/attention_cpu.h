@@ -132,8 +132,8 @@ INLINE void accumulate(Vec *out, Vec fade, float *matrix, uint down, uint across
 }
 
 // Attends for a tile of a prompt's queries, with one in each lane.
-WG_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
-    uint first = GRID(1) * TILE_QUERIES, kv_head = GRID(0) / splits, split = GRID(0) % splits;
+WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
+    uint first = (first_group + GRID(1)) * TILE_QUERIES, kv_head = GRID(0) / splits, split = GRID(0) % splits;
     uint end = rows_before(border, rows, *live) * GROUP;
     if (first >= end) return;
     uint count = SMALLER(end - first, TILE_QUERIES);

@@ -24,9 +24,9 @@ INLINE float8 key_pair(global const uchar *keys, uint entry, uint i) {
 }
 
 // Attends for a tile of a prompt's queries, with a running softmax over the pages.
-WG_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
+WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
     local Tile tile;
-    uint first = GRID(1) * TILE_QUERIES, end = rows_before(border, rows, *live) * GROUP;
+    uint first = (first_group + GRID(1)) * TILE_QUERIES, end = rows_before(border, rows, *live) * GROUP;
     if (first >= end) return;
     uint kv_head = GRID(0) / splits, split = GRID(0) % splits;
     uint count = SMALLER(end - first, TILE_QUERIES);

@@ -176,14 +176,14 @@ INLINE void attend(ATTEND_PARAMETERS, LocalMemory slm, uint tiles, bool selected
 }
 
 // Attends for rows that see all before them. Grid: (KV heads * splits, work-groups sharing all queries).
-WG_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
+WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
     local uint4 heads[TILE_START(32)];
     local float4 scores[SCORE_VECS(4)];
     local Tile weights[4 * 4];
     local float fades[4 * SIDE];
     LocalMemory slm = {heads, (local float *)scores, weights, fades};
     // The last rows have the most to do, so they start first.
-    uint first = (GRID_SIZE(1) - 1 - GRID(1)) * SHARED_TILES * SIDE;
+    uint first = (first_group + GRID_SIZE(1) - 1 - GRID(1)) * SHARED_TILES * SIDE;
     uint end = rows_before(border, rows, *live) * GROUP;
     if (first < end)
         attend(sums, stats, queries, keys, values, pages, selection, rows, live, kv_heads, splits, kept,

@@ -405,10 +405,10 @@ INLINE void attend(ATTEND_PARAMETERS, local LocalMemory *slm, bool selected, Tas
 }
 
 // The teams take neighbouring tiles through the same cells, which they find in the cache for one another.
-WG_KERNEL void attend_prompt(ATTEND_PARAMETERS) {
+WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
     local LocalMemory slm;
     // The last rows have the most to do, so they start first.
-    uint first = (GRID_SIZE(1) - 1 - GRID(1)) * TEAMS * SIDE;
+    uint first = (first_group + GRID_SIZE(1) - 1 - GRID(1)) * TEAMS * SIDE;
     uint end = SMALLER(rows_before(border, rows, *live) * GROUP, first + TEAMS * SIDE);
     if (first >= end) return;
     Task task = {GRID(0) / splits, kv_heads, .first = first + TEAM * SIDE, .table = rows->table};

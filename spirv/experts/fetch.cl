@@ -110,3 +110,4 @@ WG_KERNEL void collect(global uint4 *results, global const uint4 *source, global
 
 EXPORT(IN_MIRROR)
 EXPORT(HAS_HOME)
+EXPORT(REPEATED)

@@ -23,11 +23,11 @@ typedef struct {
     uint first_job, end_job, first, end;
 } Stint;
 
-// Beside a card, few of a layer's jobs are the CPU's. Their tiles are dealt evenly among all the work-groups,
-// so that each thread starts with an equal share, and streams through it.
+// Beside a card, few of a decode step's jobs are the CPU's. Without `wg_tiles`, their tiles are dealt evenly among
+// all the work-groups, so that each thread starts with an equal share, and streams through it.
 INLINE Stint own_stint(global const Job *jobs, global const ulong *slots, uint job_rows, uint tiles,
                        uint wg_tiles) {
-    if (!CARD_LAYOUT || !jobs) return (Stint){GRID(1), GRID(1) + 1, GRID(0) * wg_tiles, (GRID(0) + 1) * wg_tiles};
+    if (!CARD_LAYOUT || wg_tiles) return (Stint){GRID(1), GRID(1) + 1, GRID(0) * wg_tiles, (GRID(0) + 1) * wg_tiles};
     ulong total = 0;
     ROLLED for (uint index = 0; index < GRID_SIZE(1); index++) {
         global const Job *job = job_at(jobs, index, job_rows);

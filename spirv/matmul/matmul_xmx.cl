@@ -1,5 +1,5 @@
 // `matmul` for prompts, on matrix engines. A work-group takes up to 128 rows of the input, in fp16, through 128
-// rows of the matrix, which it decodes to fp16 a sub-block at a time. Grid: (groups of 8 tiles, jobs).
+// rows of the matrix, which it decodes to fp16 a sub-block at a time. Grid: (groups of 8 tiles, jobs, splits).
 #define GPU_WG_SIZE 128
 #include "common/budget_gpu.h"
 #include "common/interleaved.h"
@@ -80,6 +80,8 @@ INLINE void write_rows(Output output, local const LeavingRow *sums, uint first, 
 // The matrix is 1, 2 or 4 `parts` of `tiles` tiles, and a work-group takes equally many tiles of each. With
 // `streams`, a part gives each stream's gates, and the result is the mean of the gated streams. Otherwise two parts
 // are gate and up, and the result is silu(gate * input) * (up * input).
+// A matrix of one part may have several splits (split-K), none of them empty. Each sums a stretch of the blocks,
+// and leaves `floats` as [row][split][column], for `sum_splits` in rowwise.cl.
 WG_KERNEL void matmul(global float *restrict floats, global ushort *restrict halves,
                       global HalfVec *restrict interleaved, MATMUL_READS(uint4),
                       global const uint *restrict first_groups, global const HalfVec *restrict streams,
@@ -98,6 +100,7 @@ WG_KERNEL void matmul(global float *restrict floats, global ushort *restrict hal
     uint first_group = first_groups ? first_groups[GRID(1)] : job.first / GROUP_ROWS;
     uint part_bits = parts / 2, part_tiles = TILES >> part_bits;
     uint tile = GRID(0) * part_tiles + (RUN & part_tiles - 1), first_tile = (RUN << part_bits) / TILES * tiles;
+    uint split_blocks = divide_up(blocks, GRID_SIZE(2)), first_block = GRID(2) * split_blocks;
     Operands operands = {
         .input = input,
         .fan_out = fan_out,
@@ -105,11 +108,14 @@ WG_KERNEL void matmul(global float *restrict floats, global ushort *restrict hal
         .tile = tile_of(matrix, first_tile + SMALLER(tile, tiles - 1), blocks),
         .has_tile = tile < tiles,
         .blocks = blocks,
+        .first_block = first_block,
+        .end_block = SMALLER(first_block + split_blocks, blocks),
         .codebook = load_codebook(space.codebook),
     };
     JobSums sums = {0};
     multiply_job(sums, space.buffers, operands, space.output_rows, job.count);
 
+    floats += GRID(2) * tiles * TILE;
     Output output = {floats,        halves, interleaved, space.output_rows, first_group,
                      output_stride, tiles,  part_bits,   streams};
     EACH(quarter, 4, divide_up(job.count, QUARTER)) {

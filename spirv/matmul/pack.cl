@@ -22,6 +22,9 @@ INLINE Words in_order(Words w, uint quirks) {
     return quirks & TWO_BIT_RUNS ? swap_bits(swap_bits(w, 0x00cc00cc, 6), 0x0000f0f0, 12) : w;
 }
 
+// Where a row's word `i` lies in a block of a tile, whose first `wide` words go in fours.
+INLINE uint word_at(uint i, uint row, uint wide) { return i < wide ? (i / 4 * TILE + row) * 4 + i % 4 : i * TILE + row; }
+
 #ifdef CPU
 // A tile's packing on the CPU, a line of 16 words at a time.
 
@@ -99,7 +102,7 @@ INLINE void pack_tile(global ushort *restrict packed, global const ushort *restr
         uint wide = quirks & WIDE ? words / 4 * 4 : 0;
         for (uint i = 0; i < words; i++) {
             uint w = (in[2 * i] | (uint)in[2 * i + 1] << 16) & keep;
-            out[i < wide ? (i / 4 * TILE + row) * 4 + i % 4 : i * TILE + row] = in_order(w, quirks);
+            out[word_at(i, row, wide)] = in_order(w, quirks);
         }
     }
 #endif
@@ -117,6 +120,22 @@ WG_KERNEL void pack_many(global const uchar *restrict source, global const ulong
                          uint blocks, uint block_size, uint quirks) {
     global const ushort *from = (global const ushort *)(source + jobs[2 * GRID(1) + 1]);
     pack_tile((global ushort *)jobs[2 * GRID(1)], from, rows, blocks, block_size, quirks);
+}
+
+// Makes a packed matrix of those rows of another that `ids` names, TILE for each tile. Grid: (tiles).
+WG_KERNEL void pick_rows(global ushort *restrict picked, global const ushort *restrict matrix,
+                         global const uint *restrict ids, uint blocks, uint block_size, uint quirks) {
+    uint lones = block_size % 2 * blocks * TILE, words = block_size / 2, wide = quirks & WIDE ? words / 4 * 4 : 0;
+    ulong tile_size = TILE * blocks * block_size;
+    global ushort *target = picked + GRID(0) * tile_size;
+    ROLLED for (uint item = LOCAL_ID; item < blocks * TILE; item += WG_SIZE) {
+        uint block = item / TILE, row = item % TILE, id = ids[GRID(0) * TILE + row];
+        global const ushort *source = matrix + id / TILE * tile_size;
+        if (lones) target[item] = source[block * TILE + id % TILE];
+        global uint *out = (global uint *)(target + lones) + block * words * TILE;
+        global const uint *in = (global const uint *)(source + lones) + block * words * TILE;
+        ROLLED for (uint i = 0; i < words; i++) out[word_at(i, row, wide)] = in[word_at(i, id % TILE, wide)];
+    }
 }
 
 EXPORT(TILE)

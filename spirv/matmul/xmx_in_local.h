@@ -66,14 +66,15 @@ INLINE void multiply(JobSums sums, local const Buffer *buffer, uint quarters) {
 
 INLINE void multiply_turns(JobSums sums, local Buffers buffers, Operands operands, uint *starts,
                            uint quarters) {
-    uint subblocks = operands.blocks * BLOCK_SUBBLOCKS, turns = subblocks * PASSES;
+    uint subblocks = operands.end_block * BLOCK_SUBBLOCKS, turns = subblocks * PASSES;
+    uint first = operands.first_block * BLOCK_SUBBLOCKS * PASSES;
     Load load;
-    load_inputs(&load, operands.input, starts, 0, quarters);
-    load_weights(&load, operands, 0);
-    store(buffers, &load, quarters);
-    ROLLED for (uint turn = 0; turn < turns; turn++) {
+    load_inputs(&load, operands.input, starts, first, quarters);
+    load_weights(&load, operands, first);
+    store(buffers + first % 2, &load, quarters);
+    ROLLED for (uint turn = first; turn < turns; turn++) {
         uint subblock = turn / PASSES, next = SMALLER(turn + 1, turns - 1);
-        if (turn % (8 * PASSES) == 0 && subblock + 8 < subblocks)
+        if ((turn - first) % (8 * PASSES) == 0 && subblock + 8 < subblocks)
             fetch_subblocks(block_of(operands.tile, operands.blocks, subblock / BLOCK_SUBBLOCKS, 0), 8,
                             SMALLER(subblocks - subblock - 8, 8));
         load_inputs(&load, operands.input, starts, next, quarters);
@@ -88,7 +89,8 @@ INLINE void multiply_turns(JobSums sums, local Buffers buffers, Operands operand
 INLINE void multiply_job(JobSums sums, local Buffers buffers, Operands operands, local const uint *output_rows,
                          uint count) {
     uint subblocks = operands.blocks * BLOCK_SUBBLOCKS, starts[4];
-    fetch_subblocks(block_of(operands.tile, operands.blocks, 0, 0), 0, SMALLER(subblocks, 8));
+    fetch_subblocks(block_of(operands.tile, operands.blocks, operands.first_block, 0), 0,
+                    SMALLER((operands.end_block - operands.first_block) * BLOCK_SUBBLOCKS, 8));
     wg_sync();
     EACH_FOURTH(i)
         starts[i] = output_rows[i * QUARTER + LOCAL_ID / 4] / operands.fan_out * subblocks * 4 + LOCAL_ID % 4;

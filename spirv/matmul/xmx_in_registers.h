@@ -120,17 +120,21 @@ INLINE void prefetch_block(Operands operands, uint index) {
 
 // And for what the loop does not ask for: the tile's lone fields, and the first blocks.
 INLINE void prefetch_start(Operands operands) {
-    uint nbytes = operands.blocks * TILE * (BLOCK_BYTES % 4) +
-                  SMALLER(operands.blocks, BLOCKS_AHEAD) * TILE * BLOCK_WORDS * 4;
-    ROLLED for (uint at = RUN_LANE * LINE_BYTES; at < nbytes; at += TILE * LINE_BYTES)
-        prefetch((global const uint *)(operands.tile + at), 1);
+    uint lone_bytes = operands.blocks * TILE * (BLOCK_BYTES % 4), block_bytes = TILE * BLOCK_WORDS * 4;
+    uint nbytes = lone_bytes + SMALLER(operands.end_block - operands.first_block, BLOCKS_AHEAD) * block_bytes;
+    ROLLED for (uint at = RUN_LANE * LINE_BYTES; at < nbytes; at += TILE * LINE_BYTES) {
+        uint skipped = at < lone_bytes ? 0 : operands.first_block * block_bytes;
+        prefetch((global const uint *)(operands.tile + at + skipped), 1);
+    }
 }
 
 INLINE void multiply_job(JobSums sums, local Buffers buffers, Operands operands, local const uint *output_rows,
                          uint count) {
-    uint blocks = operands.blocks, subblocks = blocks * BLOCK_SUBBLOCKS, stride = subblocks * SUBBLOCK_BYTES;
-    Inputs inputs = {(global const uchar *)operands.input, (operands.first_group + OWN_GROUP) * stride,
-                     BANDS * stride, divide_up(count, STEP_ROWS)};
+    uint first = operands.first_block * BLOCK_SUBBLOCKS, stride = operands.blocks * BLOCK_SUBBLOCKS * SUBBLOCK_BYTES;
+    uint blocks = operands.end_block, subblocks = blocks * BLOCK_SUBBLOCKS;
+    Inputs inputs = {(global const uchar *)operands.input,
+                     (operands.first_group + OWN_GROUP) * stride + first * SUBBLOCK_BYTES, BANDS * stride,
+                     divide_up(count, STEP_ROWS)};
     // A sub-block of the job has a cache line for each work-item.
     uint own_group = operands.first_group + SMALLER(LOCAL_ID, count - 1) / GROUP_ROWS;
     uint own_line = own_group * stride + LOCAL_ID % GROUP_ROWS * LINE_BYTES;
@@ -139,8 +143,8 @@ INLINE void multiply_job(JobSums sums, local Buffers buffers, Operands operands,
     if (!operands.has_tile) return;
 
     Held held;
-    if (HOLDS_BLOCKS) hold(held, own_block(operands, 0, 0));
-    ROLLED for (uint subblock = 0; subblock < subblocks; subblock++) {
+    if (HOLDS_BLOCKS) hold(held, own_block(operands, operands.first_block, 0));
+    ROLLED for (uint subblock = first; subblock < subblocks; subblock++) {
         uint ahead = SMALLER(subblock + INPUTS_AHEAD, subblocks - 1);
         UNROLL for (uint part = 0; part < SUBBLOCK_BYTES; part += GROUP_BYTES)
             prefetch((global const uint *)(inputs.all + (own_line + ahead * SUBBLOCK_BYTES + part)), 1);

@@ -16,6 +16,7 @@ typedef struct {
     global const uchar *tile;  // of the matrix, which this run decodes
     bool has_tile;             // a run past the matrix's end is given the last tile, and its sums are dropped
     uint blocks;
+    uint first_block, end_block;  // the work-group's split of each sum
     Codebook codebook;
 } Operands;
 

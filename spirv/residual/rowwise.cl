@@ -88,3 +88,17 @@ WG_KERNEL void gather(global float *output, global const float *input, global co
     for (uint i = GRID(1) * WG_SIZE + LOCAL_ID; i < vecs; i += GRID_SIZE(1) * WG_SIZE)
         AS_VECS(output)[(GRID(0) * GRID_SIZE(2) + GRID(2)) * vecs + i] = CONST_VECS(input)[source * vecs + i];
 }
+
+// Adds up what a matmul's splits have left, [row][split][width], into either form or both. The width counts floats.
+WG_KERNEL void sum_splits(global float *floats, global ushort *halves, global const float *parts,
+                          global const uint *live, uint width, uint splits, uint stride) {
+    if (GRID(0) >= *live) return;
+    parts += (ulong)GRID(0) * splits * width;
+    ulong start = (ulong)GRID(0) * stride;
+    for (uint i = GRID(1) * WG_SIZE + LOCAL_ID; i < width / VEC; i += GRID_SIZE(1) * WG_SIZE) {
+        Vec sum = 0;
+        _Pragma("unroll 4") for (uint split = 0; split < splits; split++) sum += CONST_VECS(parts + split * width)[i];
+        if (floats) AS_VECS(floats + start)[i] = sum;
+        if (halves) ((global HalfVec *)(halves + start))[i] = to_half(within_half(sum));
+    }
+}

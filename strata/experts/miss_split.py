@@ -4,6 +4,8 @@ The layer ends when the slower of the two does. Each path's time is taken to be 
 of its experts. The lines start from rates that were measured at load, and follow what the layers then take.
 """
 
+from collections.abc import Sequence
+
 import msgspec
 
 _MEMORY = 512  # samples that a line follows: about ten steps of a deep model
@@ -41,13 +43,13 @@ class TimeLine:
         self.fixed, self.each = fixed, each
         self._least_each = _LEAST_SLOPE * each
         self._prior = [(count, fixed + each * count) for count in _PRIOR_COUNTS]
-        self._samples: list[tuple[int, float]] = []  # since the last fit
+        self._samples: list[tuple[float, float]] = []  # since the last fit
         self._sums = [0.0] * 5  # of the earlier ones: 1, count, count squared, seconds, count * seconds
 
-    def seconds(self, count: int) -> float:
+    def seconds(self, count: float) -> float:
         return self.fixed + self.each * count
 
-    def note(self, count: int, seconds: float) -> None:
+    def note(self, count: float, seconds: float) -> None:
         self._samples.append((count, min(seconds, _MOST_SURPRISE * self.seconds(count))))
 
     def fit(self, layers: int) -> None:
@@ -61,7 +63,7 @@ class TimeLine:
         self.fixed = max((seconds - self.each * counts) / weight, 0.0)
 
 
-def _with_samples(sums: list[float], samples: list[tuple[int, float]]) -> list[float]:
+def _with_samples(sums: list[float], samples: Sequence[tuple[float, float]]) -> list[float]:
     weight, counts, squares, times, products = sums
     for count, seconds in samples:
         weight += 1

@@ -31,8 +31,8 @@ class _Delivery:
 class PromptStreamer:
     """Sends each layer's absent experts into one of two areas, so that one is filled while the other is read.
 
-    A long chunk sends all of them while the layer before runs. A short one waits for each router, and sends
-    only what that chose.
+    A chunk that will choose nearly all sends them while the layer before runs. Any other waits for each
+    router, and sends only what that chose.
 
     Packing an expert from disk is a kernel, which would wait for the layer that is running, and the disk with
     it. So where copies have an engine of their own, what is sent ahead is packed between the two layers.
@@ -101,6 +101,12 @@ class PromptStreamer:
         table = self._tiers.addresses(self._tiers.experts_of(layer))
         table[delivery.experts - first] = self._area[layer].addresses[: len(delivery.experts)]
         return table[chosen - first]
+
+    async def read(
+        self, layer: int, experts: Numbers, targets: Sequence[Buffer], progress: Callable[[], None]
+    ) -> None:
+        """Brings experts from the disk to the device, outside any chunk's deliveries."""
+        await self._uploader.upload(self._tiers.pieces(layer, experts, targets), lambda _: progress())
 
     async def _pack(self, layer: int) -> None:
         """Packs those of a layer's experts that arrive as the file has them."""

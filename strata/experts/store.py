@@ -16,7 +16,8 @@ from strata.experts.placement import NOWHERE, Numbers
 from strata.experts.prompt_stream import PromptStreamer
 from strata.experts.read_ahead import Guess, ReadAheadPolicy
 from strata.experts.tiers import Addresses, ExpertMover, Tiers, TrafficMeter
-from strata.ops.fetch import IN_MIRROR, MissCounts
+from strata.ops.fetch import HAS_HOME, IN_MIRROR, MissCounts
+from strata.ze.memory import Buffer
 
 _PROMPT_STEPS = 64  # the decode steps that a chunk counts for at most, so that its answer can outweigh it
 
@@ -39,6 +40,17 @@ class ExpertTables(NamedTuple):
     tallies: _Tally  # a copy of the device's counts of each expert's uses, which wrap round
 
 
+class Choices(NamedTuple):
+    """What a short prompt has chosen in one layer. Experts are numbered within that."""
+
+    rows: Numbers  # that chose each expert
+    addresses: Addresses  # of each expert, without their tags
+    # The chosen experts, by tier:
+    hits: Numbers
+    mirrored: Numbers
+    on_disk: Numbers
+
+
 @dataclass(frozen=True)
 class ExpertUsage:
     """The record of a finished window, from which its traffic is reported and the placement learns."""
@@ -59,8 +71,8 @@ class ExpertStore:
     """The expert cache as a window sees it. The caller runs the kernels, and the store never calls back.
 
     A window's lists run inside `window`. If its program is cut, the caller tells of each layer's choices:
-    with `stream_layer` in a prompt, and with `note_layer` in decode, where experts on disk then come in
-    further waves, each between `load_wave` and `close_wave`.
+    with `stream_layer` in a long prompt, `note_short_layer` in a short one, and `note_layer` in decode, where
+    experts on disk then come in further waves, each between `load_wave` and `close_wave`.
     Afterwards `leave` returns the window's record, for `count` and `learn`, which can wait until the next
     window is running.
     """
@@ -118,12 +130,15 @@ class ExpertStore:
 
     @asynccontextmanager
     async def window(
-        self, prompt: bool, rows: int, chosen: int, progress: Callable[[], None]
+        self, rows: int, chosen: int, progress: Callable[[], None], *, prompt: bool, long: bool
     ) -> AsyncIterator[None]:
-        """Owns the transfers of one window, each of whose rows takes `chosen` experts of a layer."""
+        """Owns the transfers of one window, each of whose rows takes `chosen` experts of a layer.
+
+        Only a `long` prompt chunk evicts any.
+        """
         self._prompt, self._rows, self._was_cut = prompt, rows, False
         self._progress = progress
-        if prompt and self._streamer:
+        if long and self._streamer:
             # The chunk takes back its buffers, so no move may be bound for the slots that lie in them.
             self.learn()
             await self._mover.finish()
@@ -143,6 +158,32 @@ class ExpertStore:
         chosen = self._note_choices(layer, ids)
         self._meter.count(self._tiers.addresses(chosen))
         self._tables.addresses[chosen] = await self._streamer.receive(layer, chosen)
+
+    def note_short_layer(self, layer: int, ids: _Ids) -> Choices:
+        """Counts what a short prompt's router chose, and returns where those experts lie."""
+        chosen = self._note_choices(layer, ids) - self._placement.firsts[layer]
+        addresses = self._tiers.addresses(self._tiers.experts_of(layer))
+        self._meter.count(tagged := addresses[chosen])
+        is_mirrored = tagged & IN_MIRROR != 0
+        return Choices(
+            rows=np.bincount(ids, minlength=len(addresses)),
+            addresses=addresses & ~np.uint64(IN_MIRROR | HAS_HOME),
+            hits=chosen[(tagged != 0) & ~is_mirrored],
+            mirrored=chosen[is_mirrored],
+            on_disk=chosen[tagged == 0],
+        )
+
+    async def read_into(self, layer: int, experts: Numbers, targets: Sequence[Buffer]) -> None:
+        """Brings some of a layer's experts from the disk into memory of the caller's, on the device."""
+        assert self._streamer
+        self._meter.disk_bytes += len(experts) * self._tiers.layers[layer].slot_bytes
+        with self._meter.stalling():
+            await self._streamer.read(layer, self._placement.firsts[layer] + experts, targets, self._progress)
+
+    def count_short_layer(self, layer: int, *, link: int, cpu: int) -> None:
+        """Counts how many of a layer's experts have crossed the link, and how many the CPU has computed."""
+        self._count_paths(layer, MissCounts(0, link, cpu, 0))
+        self._progress()
 
     def note_layer(self, layer: int, ids: list[int], counts: MissCounts) -> list[int]:
         """Counts a decode layer's first wave. Starts to read the chosen experts on disk, and returns them."""

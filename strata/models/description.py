@@ -80,6 +80,7 @@ class ModelDescription:
     matrices: list[Matrix] = field(default_factory=list)
     vectors: list[Vector] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)  # by layer, so a draft layer's come last
+    chosen: int = 0  # the experts that a token takes in each layer
     routers: dict[int, Matrix] = field(default_factory=dict)  # by layer; the first slab scores the experts
     ngrams: NgramTable | None = None
     caches: list[CacheSpec] = field(default_factory=list)

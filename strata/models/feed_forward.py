@@ -45,6 +45,7 @@ class Mixture:
         count, self._chosen = reader.integer("expert_count"), reader.integer("expert_used_count")
         if self._chosen > count:
             raise reader.refuse(f"it uses {self._chosen} of {count} experts")
+        reader.description.chosen = self._chosen
         name = f"blk.{layer}.ffn_"
         routers = [reader.slab(f"{name}gate_inp.weight", width, count)]
         self._shared = None

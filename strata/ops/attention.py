@@ -4,17 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.manifest import exported
-from strata.ops.program import Kind, Region, Storage
+from strata.ops.program import Band, Kind, Region, Storage
 from strata.ops.records import PAGE, divide_up
 from strata.ops.rowwise import work_groups_per_row
 from strata.ops.weights import Vector
 
 KV_BITS = {"fp16": (16, 16), "int8": (8, 8), "q4_0": (4, 4), "k8v4": (8, 4)}  # of a key and a value
+MOST_BANDS = 8  # of a chunk's rows. Each may need a command list in every layer
 
 _TILE_QUERIES = exported("attention", "TILE_QUERIES")
 _GPU_ROW_QUERIES = exported("attention", "MOST_QUERIES")
@@ -185,29 +187,27 @@ def attend(
     cache: Cache,
     selection: Selection | None = None,
     gated: Activations | None = None,
+    *,
+    context: int = 1,
 ) -> Activations:
     """Computes softmax(q · k) · v over each row's selection, or else its own position and all before it.
 
     A row's cells are split among work-groups, and a last launch merges their sums, as in flash decoding.
-    `gated` is the projection of q, if each head is followed there by a gate for its result.
+    `gated` is the projection of q, if each head is followed there by a gate for its result. A prompt's rows
+    go in bands, none of which is more than a submission's work at the end of the `context`.
     """
     ratio = selection.ratio if selection else 0
     kept = selection.kept if selection else 0
     constants = {"SIZE": heads.size, "GROUP": heads.group, "RATIO": ratio, **cache.constants}
     border = _border(builder, selection)
     tiling = _tiling(builder, heads)
-    grids = {}
-    if border:
-        grids["attend_prompt"] = [divide_up(min(builder.rows, border) * heads.group, tiling.shared_queries)]
-    if border != _NO_BORDER:
-        grids["attend_rows"] = [divide_up(heads.group, tiling.queries), builder.rows]
-
     wide = not (builder.target.cpu or builder.prompt)
     splits = _wide_splits(builder, heads, selection, tiling) if wide else _splits(builder, heads, tiling)
     sums = builder.scratch("attention sums", 4 * builder.rows * splits * queries.width)
     stats = builder.scratch("attention stats", 8 * builder.rows * splits * heads.count)
     most_seen = kept * ratio if selection else _NO_BORDER
-    for name, grid in grids.items():
+
+    def launch(name: str, *grid: int, **first: int) -> None:
         builder.launch(
             builder.target.kernel(tiling.source, name, **constants),
             [heads.kv_count * splits, *grid],
@@ -224,8 +224,21 @@ def attend(
             splits=splits,
             kept=kept,
             border=border,
+            **first,
             moved=partial(_cache_traffic, builder, cache, border, name == "attend_prompt", most_seen),
         )
+
+    if border:
+        groups = divide_up(min(builder.rows, border) * heads.group, tiling.shared_queries)
+        group_work = 2 * tiling.shared_queries * heads.kv_count * heads.size  # for each position
+        band = max(1, builder.target.submission_work // (group_work * min(context, border)))
+        # The plan keeps chunks so short that what the last band has beyond its share is never in use.
+        for first, end in pairwise([*range(0, groups, band)[:MOST_BANDS], groups]):
+            if not selection:
+                builder.commands.append(Band(min(band, end - first) * group_work))
+            launch("attend_prompt", end - first, first_group=first)
+    if border != _NO_BORDER:
+        launch("attend_rows", divide_up(heads.group, tiling.queries), builder.rows)
     y = builder.with_interleaved(builder.new_input("attended", queries.width))
     forms = y.forms if wide else y.forms | {"interleaved": y.interleaved_groups}
     builder.launch(

@@ -1,5 +1,6 @@
 """The builder that operations append their commands to, and the activations that pass between them."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -70,14 +71,18 @@ def given(values: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Region:
 class ProgramBuilder:
     """Collects the commands of one shape: at most `rows` rows, of which the device reads the count at `live`.
 
-    `prompt` says that the rows are consecutive tokens of one sequence, and picks that arithmetic.
+    `prompt` says that the rows are consecutive tokens of one sequence, and picks that arithmetic. A `short`
+    prompt has few rows for each expert, so it computes its experts as decode does.
     """
 
-    def __init__(self, target: Target, rows: int, live: Region, *, prompt: bool = False) -> None:
+    def __init__(
+        self, target: Target, rows: int, live: Region, *, prompt: bool = False, short: bool = False
+    ) -> None:
         self.target = target
         self.rows = rows
         self.live = live
         self.prompt = prompt
+        self.short = short
         self.commands: list[Command] = []
         self.tallies: dict[int, Region] = {}  # uint32 [experts] by layer, where routers count choices
         self.mixed: dict[int, Mixed] = {}  # by layer
@@ -91,6 +96,12 @@ class ProgramBuilder:
     def interleaves(self) -> bool:
         """Whether its matmuls read their input in the interleaved form."""
         return self.on_matrix_engines and not self.target.mma
+
+    def for_experts(self) -> "ProgramBuilder":
+        """Returns a builder of the same program, with the arithmetic of its routed experts."""
+        builder = copy.copy(self)
+        builder.prompt = self.prompt and not self.short
+        return builder
 
     def new_interleaved(self, name: str, width: int, groups: int | None = None) -> Region | None:
         """Returns room for the window's rows, or for so many groups, in the interleaved form if that is used.

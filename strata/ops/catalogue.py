@@ -41,6 +41,11 @@ _LONE_LAST = exported("pack", "LONE_LAST")  # its lone fp16 field is last
 _TWO_BIT_RUNS = exported("pack", "TWO_BIT_RUNS")  # its codes are runs of two bits
 _WIDE = exported("pack", "WIDE")  # it is interleaved four words at a time, as on a GPU without a grid
 
+# Multiply-adds of one submission, for each Xe-core. At a tenth of its peak, an A-series core at 2 GHz would
+# take 1.3 s with its matrix engines and 2.7 s without.
+_SUBMISSION_WORK = {"xmx": 1 << 38, "plain": 1 << 36}
+_CPU_SUBMISSION_WORK = 1 << 39  # several seconds on two cores
+
 
 @dataclass(frozen=True)
 class Target:
@@ -56,6 +61,13 @@ class Target:
     @property
     def cpu(self) -> bool:
         return self.shape == "cpu"
+
+    @property
+    def submission_work(self) -> int:
+        """The multiply-adds that a submission may have, so that it ends well within any deadline."""
+        if self.cpu:
+            return _CPU_SUBMISSION_WORK
+        return self.units * _SUBMISSION_WORK["xmx" if self.xmx and not self.distrusted else "plain"]
 
     def trusts(self, source: str) -> bool:
         """Whether a source is built for this device, and has not failed its self-test on it."""

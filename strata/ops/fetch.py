@@ -29,6 +29,7 @@ from strata.ops.weights import Experts
 
 IN_MIRROR = exported("fetch", "IN_MIRROR")  # the bit of an address that marks the mirror
 HAS_HOME = exported("fetch", "HAS_HOME")  # and the one for an expert that a slot on the card awaits
+UNUSED = exported("fetch", "REPEATED")  # the source of a pair that has nothing to fetch
 _WORK_GROUPS = 8  # that copy one expert: enough loads in flight to fill a link, and room left for the hits
 
 
@@ -51,12 +52,12 @@ class Telling(NamedTuple):
 class Handover:
     """The memory through which a card leaves a share of each layer's misses to the CPU."""
 
-    def __init__(self, layers: Sequence[Experts], chosen: int, ids: Region, live: Region) -> None:
-        """`ids` and `live` are in host memory."""
+    def __init__(self, layers: Sequence[Experts], chosen: int, ids: Region, live: Region, rows: int) -> None:
+        """It serves windows of up to so many `rows`. `ids` and `live` are in host memory."""
         self._chosen, self._ids, self._live = chosen, ids, live
-        width, pairs = layers[0].gate_up.slabs[0].columns, JOB_ROWS * chosen
+        width, pairs = layers[0].gate_up.slabs[0].columns, rows * chosen
         floats, rounded = (
-            Storage("input for the CPU", JOB_ROWS * width // SUBBLOCK * subblock_bytes, Kind.HOST).at()
+            Storage("input for the CPU", rows * width // SUBBLOCK * subblock_bytes, Kind.HOST).at()
             for subblock_bytes in (4 * SUBBLOCK, ROUNDED_SUBBLOCK_BYTES)
         )
         self.input = Activations(floats, width, width, rounded=rounded)
@@ -64,6 +65,9 @@ class Handover:
         # The address of each chosen expert if it is the CPU's, or else 0; and which pairs have such a one.
         self.addresses = Storage("experts for the CPU", 8 * max(each.count for each in layers), Kind.HOST)
         self._on_cpu = Storage("pairs of the CPU", 4 * pairs, Kind.STATE)
+        self.marked_pairs = Storage("pairs of the CPU in a prompt", 4 * pairs, Kind.HOST)  # by the host
+        # The CPU's own programs hold gate and up in float32, and their product in 8 bits.
+        self.cpu_scratch_bytes = 5 * pairs * layers[0].gate_up.tiles * TILE
         sizes = sorted({experts.slot_bytes for experts in layers})
         tables = {
             _table_name(rows, size): 4 * (rows * chosen + 1)
@@ -86,23 +90,31 @@ class Handover:
     def around(
         self, builder: ProgramBuilder, needs: ExpertPass, mixed: Mixed, experts: Experts
     ) -> ExpertPass:
-        """Returns the pass between giving the CPU its input and collecting its results."""
+        """Returns a decode step's pass, between giving the CPU its input and collecting its results."""
+        collect = self.collecting(builder, mixed, self._on_cpu.at())
+        return replace(needs, launches=(*self.giving(mixed, experts), *needs.launches), collection=(collect,))
+
+    def giving(self, mixed: Mixed, experts: Experts) -> list[Copy]:
+        """Returns the copies of the experts' input to the host, in each form that the CPU reads."""
         forms = {decode_form(mixed.x, run): decode_form(self.input, run) for run in experts.gate_up.runs}
         giving = []
         for source, target in forms.items():
             assert source and target
             giving.append(Copy(replace(target, nbytes=source.nbytes), source))
+        return giving
+
+    def collecting(self, builder: ProgramBuilder, mixed: Mixed, on_cpu: Region) -> Launch:
+        """Returns the launch that takes the CPU's results, for the pairs that `on_cpu` marks."""
         arguments: Arguments = {
             "results": mixed.y.floats,
             "source": self.results.at(),
-            "on_cpu": self._on_cpu.at(),
+            "on_cpu": on_cpu,
             "live": builder.live,
-            "chosen": needs.chosen,
+            "chosen": self._chosen,
             "row_bytes": 4 * mixed.y.stride,
         }
         kernel = builder.target.kernel("fetch", "collect")
-        collect = Launch.of(kernel, [builder.rows * needs.chosen], arguments, moved=0)
-        return replace(needs, launches=(*giving, *needs.launches), collection=(collect,))
+        return Launch.of(kernel, [builder.rows * self._chosen], arguments, moved=0)
 
     def on_cpu(self, target: Target, rows: int, experts: Experts) -> list[Command]:
         """Returns the CPU's program for one layer, which computes the experts that `addresses` names."""
@@ -113,6 +125,46 @@ class Handover:
         assert isinstance(down, Launch)
         writes = tuple(self.results.at(0, y.nbytes) if region == y else region for region in down.writes)
         return without_unread([*earlier, replace(down, writes=writes)])
+
+
+class Waves:
+    """The memory through which the host has a short prompt's experts computed, a few at a time.
+
+    For each wave it writes a table of `addresses` with those that are on the device, and the `ids` and the
+    `sources` in the mirror of those to be fetched into the spare slots. A source of UNUSED leaves a slot
+    alone.
+    """
+
+    def __init__(self, layers: Sequence[Experts], size: int) -> None:
+        self.size = size  # the spare slots
+        most = max(experts.count for experts in layers)
+        self.mailbox = Mailbox("wave", size=4, ids=4 * size, sources=8 * size, addresses=8 * most)
+        self.spare_slots: dict[tuple[int, int], Region] = {}  # by the rows of a shape, and the layer
+
+    def around(self, builder: ProgramBuilder, needs: ExpertPass, experts: Experts) -> ExpertPass:
+        """Returns a pass that computes one wave."""
+        field = self.mailbox.device
+        spare = builder.scratch("fetched", self.size * experts.slot_bytes)
+        self.spare_slots[builder.rows, experts.layer] = spare
+        addresses = replace(field("addresses"), nbytes=needs.slots.nbytes)
+        arguments: Arguments = {
+            "spare_slots": spare,
+            "misses": builder.scratch("experts fetched", needs.slots.nbytes),
+            "slots": needs.slots,
+            "hits": addresses,
+            **dict.fromkeys(("addresses", "homes")),
+            "sources": field("sources"),
+            "ids": field("ids"),
+            "live": field("size"),
+            "chosen": 1,
+            "slot_bytes": experts.slot_bytes,
+        }
+        fetch = Launch.of(
+            builder.target.kernel("fetch", "fetch"), [_WORK_GROUPS, self.size], arguments, moved=0
+        )
+        return replace(
+            needs, launches=(self.mailbox.copy(), Copy(needs.slots, addresses), fetch, *needs.launches)
+        )
 
 
 def _table_name(rows: int, slot_bytes: int) -> str:

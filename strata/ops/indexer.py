@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from strata.ops.attention import AttentionMetadata, RotaryEmbedding, Selection
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.manifest import exported
-from strata.ops.program import Kind, Region, Storage, Traffic
+from strata.ops.program import Band, Kind, Region, Storage, Traffic
 from strata.ops.records import JOB_ROWS, PAGE, divide_up, round_up
 from strata.ops.weights import Vector
 
@@ -23,6 +23,11 @@ class IndexShape:
     size: int
     ratio: int  # positions in a block; it divides PAGE
     kept: int  # blocks that a row attends to, besides its open one
+
+    @property
+    def pair_work(self) -> int:
+        """The multiply-adds that a token's scoring costs for each position before it."""
+        return divide_up(self.heads * self.size, self.ratio)
 
 
 class Index:
@@ -110,6 +115,8 @@ def select(builder: ProgramBuilder, metadata: AttentionMetadata, queries: Region
 
     for first in range(0, builder.rows, batch):
         rows = min(batch, builder.rows - first)
+        if builder.prompt:
+            builder.commands.append(Band(rows * index.shape.pair_work))
         builder.launch(
             builder.target.kernel("indexer", "score_tiles" if builder.prompt else "score", **index.constants),
             [work_groups, divide_up(rows, tile)],

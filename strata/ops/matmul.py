@@ -14,7 +14,7 @@ from strata.ops.catalogue import Target, has_grid
 from strata.ops.manifest import Arguments, exported
 from strata.ops.program import KernelId, Region
 from strata.ops.records import GROUP_ROWS, JOB_ROWS, SUBBLOCK, TILE, divide_up
-from strata.ops.rowwise import mix_streams, swiglu
+from strata.ops.rowwise import mix_streams, sum_splits, swiglu
 from strata.ops.weights import Matrix, Slab, SlabGroup, Stack
 
 FLOAT32_RESULTS = ("F16", "F32")  # the weight types whose results a prompt keeps in float32
@@ -27,6 +27,7 @@ _CPU_RUN_BYTES = 32 << 10  # of weights for a CPU work-item: a thread that ends 
 _HELPER_WORK_GROUPS = 8  # for each thread of a CPU beside a card
 _UNIT_RUNS = 24  # that keep one Xe-core or multiprocessor busy
 _UNIT_WORK_GROUPS = 3  # so many are shared out evenly enough
+_LEAST_SPLIT_SUBBLOCKS = 10  # a shorter split would spend most of its time starting and writing its sums
 _SLICE_BYTES = 256  # of a row; with more, the tiles that a card has begun would outgrow its cache
 
 
@@ -91,7 +92,7 @@ def project_gated(
     `following` bytes from behind the matrix, which a card may prefetch.
     """
     run, *others = gate_up.runs
-    if builder.on_matrix_engines and not others:
+    if builder.on_matrix_engines and not others and _splits(builder, run, weights) == 1:
         y = replace(builder.new_input("hidden", run.slab.rows, _fan_out(weights)), rounded=None)
         y = replace(y, interleaved=_new_interleaved(builder, y.width, weights))
         _launch_on_engines(builder, x, y, run, weights, parts=2)
@@ -220,12 +221,18 @@ def _multiply(
     for run in runs:
         part = output.columns(TILE * (run.first_tile - runs[0].first_tile), TILE * run.tiles)
         if builder.on_matrix_engines:
-            x = _launch_on_engines(builder, x, part, run, weights)
+            if (splits := _splits(builder, run, weights)) == 1:
+                x = _launch_on_engines(builder, x, part, run, weights)
+            else:
+                sums = builder.new_rows("sums of splits", splits * part.width)
+                x = _launch_on_engines(builder, x, sums, run, weights, splits=splits)
+                sum_splits(builder, part, sums)
             continue
         group_tiles, slices = _share_out(builder, run, weights, most_slices)
         work_groups = divide_up(run.tiles, group_tiles)
-        if target.card and isinstance(weights, Jobs):  # see own_stint in matmul_cpu.h
-            work_groups = divide_up(_HELPER_WORK_GROUPS * target.units, weights.count)
+        if target.card and isinstance(weights, Jobs) and builder.rows <= JOB_ROWS:
+            # See own_stint in matmul_cpu.h.
+            group_tiles, work_groups = 0, divide_up(_HELPER_WORK_GROUPS * target.units, weights.count)
         rows, jobs = _jobs(builder, weights, work_groups)
         constants = {"ROWS": min(_most_rows(builder, weights), JOB_ROWS)}
         if target.cpu:
@@ -259,10 +266,12 @@ def _launch_on_engines(
     *,
     parts: int = 1,
     streams: Region | None = None,
+    splits: int = 1,
 ) -> Activations:
     """Fills y on the matrix engines. Returns x with any form that was made for this, for the next to use.
 
-    Several `parts` of the matrix are joined into one result, as spirv/matmul/matmul_xmx.cl describes.
+    Several `parts` of the matrix are joined into one result, and several `splits` each leave their own, as
+    spirv/matmul/matmul_xmx.cl describes.
     """
     first_groups = _first_groups(weights)
     if not builder.interleaves:
@@ -275,14 +284,14 @@ def _launch_on_engines(
             interleaved = _interleave(builder, x, weights, split=False)
         x, source = replace(x, interleaved=interleaved), interleaved.groups
     work_groups = divide_up(run.tiles, _XMX_ROWS // TILE)
-    rows, jobs = _jobs(builder, weights, work_groups)
+    rows, jobs = _jobs(builder, weights, work_groups * splits)
     # An interleaved input has a row for each pair, and for float32's accuracy two values for each.
     inputs = (y.fan_out if builder.interleaves else x.fan_out) * x.width
     row_bytes = (4 if _keeps_float32(run) else 2) * inputs + (2 if y.halves else 4) * y.fan_out * y.width
     row_bytes += 2 * parts * y.width if streams else 0
     builder.launch(
         builder.target.kernel("matmul_xmx", "matmul", run.slab.type.name),
-        [work_groups, jobs],
+        [work_groups, jobs, splits],
         **_weight_arguments(run, weights),
         floats=y.floats,
         halves=y.halves,
@@ -299,6 +308,19 @@ def _launch_on_engines(
         moved=_weight_bytes(builder, run, weights) + builder.rows * row_bytes,
     )
     return x
+
+
+def _splits(builder: ProgramBuilder, run: SlabGroup, weights: Region | Jobs) -> int:
+    """Returns among how many work-groups a matmul on matrix engines shares each sum (split-K).
+
+    A narrow matrix, or a short prompt, would otherwise leave most of the card idle.
+    """
+    if isinstance(weights, Jobs):
+        return 1
+    work_groups = divide_up(run.tiles, _XMX_ROWS // TILE) * divide_up(builder.rows, _XMX_ROWS)
+    filling = _UNIT_WORK_GROUPS * builder.target.units // work_groups
+    wanted = max(1, min(filling, run.slab.columns // SUBBLOCK // _LEAST_SPLIT_SUBBLOCKS))
+    return divide_up(run.slab.blocks, divide_up(run.slab.blocks, wanted))  # so that none is empty
 
 
 def _interleave(

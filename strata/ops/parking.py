@@ -1,6 +1,7 @@
 """Copies of KV pages and recurrent states to and from host memory. See spirv/memory/parking.cl."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from strata.ops.builder import ProgramBuilder
 from strata.ops.program import Region, Storage
@@ -8,6 +9,13 @@ from strata.ops.records import divide_up
 
 _WORD = 16  # bytes
 _WORK_GROUP_BYTES = {"cpu": 1 << 20, "gpu": 32 << 10}
+
+
+class _Side(NamedTuple):
+    """Where a copy reads or writes."""
+
+    memory: Region
+    places: Region | None  # None for records that lie end to end
 
 
 class Record:
@@ -23,19 +31,27 @@ class Record:
         """Fills a record for each row from its entry of `places`, or puts it `back` there."""
         offset = 0
         for storage, nbytes in self._parts.items():
-            own, packed = storage.at(), records.skip(offset)
-            builder.launch(
-                builder.target.kernel("parking", "carry"),
-                [divide_up(nbytes, _WORK_GROUP_BYTES[builder.target.shape]), builder.rows],
-                target=own if back else packed,
-                source=packed if back else own,
-                places=places,
-                count=builder.live,
-                words=nbytes // _WORD,
-                record_words=self.nbytes // _WORD,
-                scattered=back,
-            )
+            own, packed = _Side(storage.at(), places), _Side(records.skip(offset), None)
+            self._launch(builder, nbytes, *((own, packed) if back else (packed, own)))
             offset += nbytes
+
+    def duplicate(self, builder: ProgramBuilder, targets: Region, sources: Region) -> None:
+        """Copies, for each row, what one place holds to another."""
+        for storage, nbytes in self._parts.items():
+            self._launch(builder, nbytes, _Side(storage.at(), targets), _Side(storage.at(), sources))
+
+    def _launch(self, builder: ProgramBuilder, nbytes: int, target: _Side, source: _Side) -> None:
+        builder.launch(
+            builder.target.kernel("parking", "carry"),
+            [divide_up(nbytes, _WORK_GROUP_BYTES[builder.target.shape]), builder.rows],
+            target=target.memory,
+            source=source.memory,
+            target_places=target.places,
+            source_places=source.places,
+            count=builder.live,
+            words=nbytes // _WORD,
+            record_words=self.nbytes // _WORD,
+        )
 
 
 def clear(builder: ProgramBuilder, storage: Storage) -> None:

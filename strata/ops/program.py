@@ -189,6 +189,13 @@ class Mark:
 
 
 @dataclass(frozen=True)
+class Band:
+    """The start of some of a chunk's rows in a layer's attention, where a command list may end."""
+
+    work: int  # their multiply-adds for each position of the context
+
+
+@dataclass(frozen=True)
 class Lookup:
     """The point from which a program needs the window's n-gram rows. The host reads them meanwhile."""
 
@@ -219,7 +226,7 @@ class ExpertPass:
     collection: tuple[Launch | Copy, ...] = ()  # takes the CPU's results, after the cut that ends each wave
 
 
-Command = Launch | Copy | Mark | Lookup | Signal | ExpertPass
+Command = Launch | Copy | Mark | Band | Lookup | Signal | ExpertPass
 _Step = TypeVar("_Step", bound=Command)
 
 

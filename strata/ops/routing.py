@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from strata.ops.builder import Activations, Mixed, ProgramBuilder
 from strata.ops.matmul import Jobs, job_rows, project, project_gated, project_routed
 from strata.ops.program import Region
+from strata.ops.rowwise import as_input
 from strata.ops.weights import Experts, Matrix
 
 _SPARSENESS = 4  # experts for each pair of a window, from which few pairs share one
@@ -22,6 +23,7 @@ class Routing:
 
 def route(builder: ProgramBuilder, logits: Activations, experts: Experts, chosen: int) -> Routing:
     """Chooses each row's best experts, and takes a softmax over those alone."""
+    builder = builder.for_experts()
     slots, tallies = experts.slots.at(), builder.tallies.get(experts.layer)
     if job_rows(builder) > 1 and _grouping_pays(builder, experts.count, chosen):
         ids, shares = _choose(builder, logits, chosen, None, tallies)
@@ -63,6 +65,9 @@ def group(builder: ProgramBuilder, ids: Region, experts: int, chosen: int, slots
 
 def run_experts(builder: ProgramBuilder, x: Activations, experts: Experts, route: Routing) -> Activations:
     """Appends `through_experts` as an ExpertPass, which the planner can adapt to absent experts."""
+    builder = builder.for_experts()
+    if not (builder.on_matrix_engines or x.rounded):  # as matrix engines leave it in a short prompt
+        x = as_input(builder, x)
     with builder.needing(experts, route.ids, route.jobs.chosen):
         y = through_experts(builder, x, experts, route.jobs)
     builder.mixed[experts.layer] = Mixed(x, y)
@@ -84,7 +89,7 @@ def _grouping_pays(builder: ProgramBuilder, experts: int, chosen: int) -> bool:
     On an Arc or a CPU it does. An H200 reads the few experts that a window's rows share sooner than that.
     """
     is_sparse = _SPARSENESS * builder.rows * chosen <= experts
-    return builder.prompt or not (builder.target.mma and is_sparse)
+    return builder.prompt or builder.short or not (builder.target.mma and is_sparse)
 
 
 def _choose(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.manifest import Arguments
 from strata.ops.program import Region
-from strata.ops.records import divide_up
+from strata.ops.records import SUBBLOCK, divide_up
 from strata.ops.weights import Vector
 
 
@@ -124,6 +124,22 @@ def mix_streams(builder: ProgramBuilder, x: Activations, gates: Activations, str
         streams=streams,
     )
     return y
+
+
+def sum_splits(builder: ProgramBuilder, y: Activations, sums: Activations) -> None:
+    """Fills y with the total of the splits of a matmul, which lie side by side in `sums`."""
+    builder.launch(
+        builder.target.kernel("rowwise", "sum_splits"),
+        [builder.rows, work_groups_per_row(builder, divide_up(y.width, SUBBLOCK))],
+        floats=y.floats,
+        halves=y.halves,
+        parts=sums.floats,
+        live=builder.live,
+        width=y.width,
+        splits=sums.width // y.width,
+        stride=y.stride,
+        moved=4 * builder.rows * (sums.width + y.width),
+    )
 
 
 def gather(builder: ProgramBuilder, x: Activations, chosen: Region) -> Activations:

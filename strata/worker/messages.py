@@ -16,6 +16,7 @@ from strata._activity import WindowTiming
 from strata._errors import Causes
 from strata._model import MemoryPlan
 from strata._types import ExpertTraffic
+from strata.worker.chunks import ChunkCosts
 from strata.worker.launch import WorkerLaunch
 
 PAGE_TOKENS = 64
@@ -219,8 +220,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True):
 
     memory: MemoryPlan
     pages: int  # in the KV cache's pool, which all sequences share. They hold at least one context
-    chunk_pairs: int | None = None  # bounds a chunk's tokens times the position that it reaches
-    chunk_rows: int | None = None  # bounds its tokens, where a whole prefill might take the card too long
+    chunks: ChunkCosts | None = None  # without them, chunks are as long as the prefill allows
     runs_ahead: bool = False  # whether it makes use of a lease
     has_draft_layer: bool = False
     records: list[tuple[int, int]] = []  # each stage's bytes of a saved page, and of a recurrent state

@@ -30,7 +30,7 @@ def test_flash_next_gets_its_published_ratio(tmp_path, ratios):
     ours, right = describe(file), describe(published)
     ratios = {spec.layer: spec.index.ratio for spec in ours.trunk_attention}
     assert [ratios.get(layer, 0) for layer in range(48)] == list(published.metadata[RATIOS])
-    assert pair_work(ours) == pair_work(right)
+    assert list(map(pair_work, ours.trunk_attention)) == list(map(pair_work, right.trunk_attention))
     config = CacheConfig.of(launch_of())
     our_sizes, right_sizes = (
         [storage.nbytes for storage in DeviceCacheManager(model, config).on_device] for model in (ours, right)

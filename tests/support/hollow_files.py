@@ -13,6 +13,7 @@ from strata.models import flash_next
 from strata.weights.gguf_files.model_file import ModelFile, Tensor
 from strata.weights.gguf_files.types import BY_NAME
 from tests.support.reference_files import add_keys
+from tools.bench import qwen3_shape
 
 TABLE = "per_layer_token_embd.weight"
 VOCABULARY, LAYERS = 248_320, 48
@@ -180,3 +181,15 @@ def flash_next_header(**changes):
         tensors[name] = Tensor(name, kind, shape, path, 0, nbytes)
     keys = {f"qwen4exp.{key}": value for key, value in (flash_next.settings() | changes).items()}
     return ModelFile((path,), {"general.architecture": "qwen4exp", **keys}, tensors)
+
+
+def qwen3_30b_header():
+    """Returns a header with Qwen3-30B-A3B's shapes in Q4_K. No file lies behind it."""
+    path, kind, tensors = Path("model.gguf"), BY_NAME["Q4_K"], {}
+    for name, shape in qwen3_shape.shapes():
+        own = BY_NAME["F32"] if len(shape) == 1 else kind
+        tensors[name] = Tensor(
+            name, own, shape, path, 0, math.prod(shape) // own.block_weights * own.block_bytes
+        )
+    keys = {f"qwen3moe.{key}": value for key, value in qwen3_shape.SETTINGS.items()}
+    return ModelFile((path,), keys | {"general.architecture": "qwen3moe"}, tensors)

@@ -22,12 +22,14 @@ class Local:
     def __init__(self, runner, device, cpu):
         self.runner, self.device, self.cpu, self.plan = runner, device, cpu, runner.plan
         self.traffic = {True: [], False: []}  # of prompt chunks, and of decode steps
+        self.places = b""  # as last reported
 
     async def pick(self, window):
         sent = []
         self.runner.conclude(await self.runner.run(window, lambda: None), sent.append)
         (step_output,) = sent
         self.traffic[window.prompt].append(step_output.traffic)
+        self.places = step_output.places or self.places
         return step_output
 
     async def answer(self, prompt, count, **sampling):

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 
 import strata
-from strata.engine.scheduling.scheduler import chunk_length
 from strata.models.registry import describe
 from strata.ops.catalogue import Target
 from strata.ops.indexer import SCORE_BYTES
 from strata.ops.program import Kind, Launch, transfers
-from strata.weights.gguf_files.model_file import ModelFile
 from strata.worker.planning.cache_manager import CacheConfig, DeviceCacheManager
-from strata.worker.planning.lists import chunk_pairs
 from strata.worker.planning.plan import MemoryBudget, make_plan
 from tests.support.hollow_files import flash_next_header
 from tests.support.launches import launch_of
@@ -73,14 +70,3 @@ def test_flash_next_at_the_longest_context_leaves_its_cache_on_the_host():
 def test_nothing_changes_when_the_context_is_resident():
     plain, roomy = (plan(32_768, kv_resident=n) for n in (0, 32_768))
     assert [vars(part) for part in roomy.layout.allocations] == [vars(p) for p in plain.layout.allocations]
-
-
-@pytest.mark.parametrize(("target", "prefill"), [(Target("cpu", 2), 512), (Target("gpu", 32), 2048)])
-def test_dense_chunks_shrink_where_sparse_ones_stay_whole(target, prefill):
-    file = flash_next_header(**{"attention.compress_ratios": np.zeros(48, np.int32)})
-    plain = {name: tensor for name, tensor in file.tensors.items() if ".indexer." not in name}
-    sparse = chunk_pairs(describe(flash_next_header()), target)
-    dense = chunk_pairs(describe(ModelFile(file.paths, file.metadata, plain)), target)
-    assert chunk_length(LONGEST - prefill, prefill, sparse) == prefill
-    assert chunk_length(4096, prefill, dense) == prefill
-    assert 1 < chunk_length(LONGEST - prefill, prefill, dense) < prefill / 16

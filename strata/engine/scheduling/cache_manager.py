@@ -249,11 +249,11 @@ class CacheManager:
         if self.prefix_cache and (entry := self._entries.get(request)):
             self.prefix_cache.distrust(entry)
 
-    def next_cut(self, request: RequestState) -> int:
-        """Returns the position at which the request's next chunk must end at the latest."""
+    def next_cut(self, request: RequestState, start: int) -> int:
+        """Returns the position at which the request's chunk at `start` must end at the latest."""
         entry = self._entries.get(request)
         cuts = entry.cuts if entry else []
-        return next((cut for cut in cuts if cut > request.scheduled), len(request.prompt))
+        return next((cut for cut in cuts if cut > start), len(request.prompt))
 
     def would_gain(self, request: RequestState, earlier: RequestState) -> bool:
         """Says whether `request` shares tokens with `earlier` that have yet to reach the prefix cache."""

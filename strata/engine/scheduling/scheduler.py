@@ -1,6 +1,5 @@
 """Decides what the next window holds, and commits its answer."""
 
-import math
 from collections import deque
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from strata.engine.scheduling.drafts import Drafts
 from strata.engine.scheduling.prefix_cache import PrefixCache
 from strata.engine.scheduling.request_state import RequestPhase, RequestState, RequestUpdate
 from strata.engine.scheduling.retries import RetryPolicy
+from strata.worker.chunks import ChunkCosts
 from strata.worker.messages import (
     LOOK_BACK,
     MAX_DECODE_ROWS,
@@ -56,6 +56,7 @@ class Scheduler:
         self.cache = CacheManager(sequences, ready.pages, prefix_cache, save_intervals)
         self.admission = Admission(self.cache)
         self.retries = RetryPolicy()
+        self._chunks = _chunks_of(ready)
         self._drafts = drafts or Drafts(1)
         self._flights: deque[_Flight] = deque()
         # For each request that waits for a chunk, how many others have had since. -1 just after its own.
@@ -141,6 +142,8 @@ class Scheduler:
     def attach(self, ready: Ready) -> None:
         """Plans for fresh workers from now on. `rewind` must have come first."""
         self.ready = ready
+        # Other costs could choose other chunks, and a prompt that is computed again would get other bits.
+        self._chunks = replace(self._chunks, most_rows=_chunks_of(ready).most_rows)
         self.cache.resize(ready.pages)
 
     def clear_prefix_cache(self) -> None:
@@ -219,9 +222,9 @@ class Scheduler:
 
     def _prompt_window(self, request: RequestState) -> Window:
         ids, start = request.prompt.ids, request.scheduled
-        prefill = self.ready.chunk_rows or self.ready.memory.prefill
-        end = min(start + chunk_length(start, prefill, self.ready.chunk_pairs), self.cache.next_cut(request))
-        segment = replace(self._segment(request, ids[start:end]), upcoming=ids[end : end + prefill])
+        end = self._chunk_end(request, start)
+        upcoming = ids[end : self._chunk_end(request, end)] if end < len(ids) else []
+        segment = replace(self._segment(request, ids[start:end]), upcoming=upcoming)
         samples = []
         if request.score_prompt and start >= request.scored:  # or they were answered before a fault
             scorer = Sampler(top_logprobs=request.sampler.top_logprobs)
@@ -231,6 +234,10 @@ class Scheduler:
         if end == len(request.tokens) and request.max_tokens > 0:
             samples.append(SampleRequest(end - start - 1, request.sampler, mask=request.masks()[0]))
         return Window(prompt=True, segments=[segment], samples=samples, timing=request.timing)
+
+    def _chunk_end(self, request: RequestState, start: int) -> int:
+        stop = self.cache.next_cut(request, start)
+        return start + self._chunks.next_length(start, stop, first=start == request.cached)
 
     # Decode
 
@@ -311,11 +318,5 @@ class Scheduler:
         self._drafts.timed(rows, seconds - rounds * output.draft_seconds, output.draft_seconds)
 
 
-def chunk_length(start: int, prefill: int, pairs: int | None) -> int:
-    """Returns the most tokens from `start` on whose count, times the position that they reach, is in `pairs`.
-
-    It depends on nothing else, so a prompt that is computed again gets the same chunks and the same bits.
-    """
-    if pairs is None:
-        return prefill
-    return max(1, min(prefill, (math.isqrt(start * start + 4 * pairs) - start) // 2))
+def _chunks_of(ready: Ready) -> ChunkCosts:
+    return ready.chunks or ChunkCosts(ready.memory.prefill)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from strata._activity import WindowTiming
 from strata._model import MemoryPlan
 from strata._types import ExpertTraffic
+from strata.worker.chunks import ChunkCosts
 from strata.worker.messages import Ready, StepOutput
 
 _TRAFFIC = [field.name for field in dataclasses.fields(ExpertTraffic)]
@@ -61,13 +63,12 @@ def sum_plans(plans: Sequence[MemoryPlan]) -> MemoryPlan:
 
 def sum_ready(parts: Sequence[Ready]) -> Ready:
     """Returns what all stages can do. They share their page tables, so the smallest pool counts."""
-    pairs = min((part.chunk_pairs for part in parts if part.chunk_pairs), default=None)
+    costs = [part.chunks for part in parts if part.chunks]
     return replace(
         parts[-1],
         memory=sum_plans([part.memory for part in parts]),
         pages=min(part.pages for part in parts),  # a page is the same page in every stage
-        chunk_pairs=pairs,
-        chunk_rows=min((part.chunk_rows for part in parts if part.chunk_rows), default=None),
+        chunks=reduce(ChunkCosts.plus, costs) if costs else None,
         runs_ahead=len(parts) == 1 and parts[0].runs_ahead,  # only the last stage knows the next token
         records=[record for part in parts for record in part.records],
         places=b"".join(part.places for part in parts),

@@ -71,7 +71,7 @@ def gated(case: Case, name: str, rows: int = 1) -> None:
 
 
 def on_matrix_engines(case: Case, name: str) -> None:
-    """Checks a prompt's matmul with each length of job, and with gate and up in one launch."""
+    """Checks a prompt's matmul with each length of job, split along its sums, and with gate and up joined."""
     slab, weights = case.slab(name, 149, width_of(name, 3))
     matrix, values = case.matrix(slab), case.rng.standard_normal((180, slab.columns), np.float32)
     expected = xmx_matmul(values, weights, name)
@@ -82,6 +82,16 @@ def on_matrix_engines(case: Case, name: str) -> None:
         (y,) = project(builder, as_input(builder, given_rows(values)), matrix)
         case.expect(y, expected[:live], FLOAT32)
 
+    # So few rows of so long a matrix are split along their sums, and the last split is shorter.
+    long, long_weights = case.slab(name, 21, 1280 + width_of(name, 2))
+    builder, inputs = (
+        case.builder(24, 19, prompt=True),
+        case.rng.standard_normal((24, long.columns), np.float32),
+    )
+    (y,) = project(builder, as_input(builder, given_rows(inputs)), case.matrix(long))
+    case.expect(y, xmx_matmul(inputs, long_weights, name)[:19], FLOAT32)
+
+    case.target = replace(case.target, units=0)  # so that no sum is split
     (first, gate), (second, up) = (case.slab(name, 96, slab.columns) for _ in range(2))
     builder, matrix, values = case.builder(24, 19, prompt=True), case.matrix(first, second), values[:24]
     values = values / np.float32(np.std(values @ gate.T))  # so that the activation is curved where they fall

@@ -87,5 +87,9 @@ def there_and_back(case: Case) -> None:
     for storage, part in zip(storages, parts, strict=True):
         case.expect_exactly(storage.at(), part[[0, 1, 3, 1]])
 
+    record.duplicate(builder, given([1, 3, 0], "<u4"), given([2, 0, 3], "<u4"))
+    for storage, part in zip(storages, parts, strict=True):
+        case.expect_exactly(storage.at(), part[[0, 3, 3, 0]])
+
     clear(builder, storages[1])
     case.expect_exactly(storages[1].at(), np.zeros_like(parts[1]))

@@ -5,7 +5,7 @@ import numpy as np
 from strata.ops.builder import given
 from strata.ops.cases.case import Case, given_rows, given_vector
 from strata.ops.cases.formulas import branched, mixed_streams, rms, swish
-from strata.ops.rowwise import Branch, add, gather, mix_streams, norm, swiglu
+from strata.ops.rowwise import Branch, add, gather, mix_streams, norm, sum_splits, swiglu
 
 FLOAT32 = 2e-6
 
@@ -40,5 +40,8 @@ def rows(case: Case) -> None:
     values, others = given_rows(flat), given_rows(gates.reshape(4, -1))
     case.expect(swiglu(builder, others, values), swish(gates).reshape(4, -1) * flat, FLOAT32)
     case.expect(mix_streams(builder, values, others, streams), mixed_streams(x, gates), FLOAT32)
+    summed = builder.new_rows("summed", width)
+    sum_splits(builder, summed, values)
+    case.expect(summed, x.sum(axis=1), FLOAT32)
     chosen = [3, 0, 3, 1]
     case.expect_exactly(gather(builder, values, given(chosen, "<u4")).floats, flat[chosen].astype("<f4"))

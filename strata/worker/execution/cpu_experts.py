@@ -1,4 +1,4 @@
-"""Runs the CPU as a second device, which computes its share of a decode step's misses in the mirror."""
+"""Runs the CPU as a second device, which computes its share of a window's misses in the mirror."""
 
 import time
 from collections.abc import Callable
@@ -6,11 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from strata.experts.miss_split import MissRates, MissSplitter
+from strata.experts.waves import PromptSplitter
 from strata.linux.machine import allowed_cpus, default_threads
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.layout import MemoryLayout
 from strata.ops.program import Command, kernels_of
+from strata.ops.records import JOB_ROWS
 from strata.worker.planning.plan import Plan
 from strata.ze.queue import Shortcut, Submission
 
@@ -42,7 +44,7 @@ class CpuExperts:
         self._programs: dict[tuple[int, int], list[Command]] = {
             (shape.rows, experts.layer): handover.on_cpu(kernels.target, shape.rows, experts)
             for shape in programs.by_shape
-            if shape.kind in ("decode", "draft")
+            if shape.kind in ("decode", "draft") or shape in programs.short
             for experts in layers
         }
         layout = MemoryLayout(self._programs.values(), [], plan.arena_bytes)
@@ -52,6 +54,10 @@ class CpuExperts:
 
         self._slot_bytes = {experts.layer: experts.slot_bytes for experts in layers}
         kinds = {(rows, self._slot_bytes[layer]) for rows, layer in self._programs}
+        self._prompt_splitters = {
+            (rows, size): PromptSplitter(size, rates, cpu_share) for rows, size in kinds if rows > JOB_ROWS
+        }
+        kinds -= self._prompt_splitters.keys()
         self._splitters = {(rows, size): MissSplitter(size, rates, cpu_share) for rows, size in kinds}
         self._tables = {kind: np.frombuffer(card.view(handover.link_counts(*kind)), "<u4") for kind in kinds}
         self._unwritten = {kind: self._link_counts(kind) for kind in kinds}
@@ -76,6 +82,9 @@ class CpuExperts:
 
     def splitter(self, rows: int, layer: int) -> MissSplitter:
         return self._splitters[rows, self._slot_bytes[layer]]
+
+    def prompt_splitter(self, rows: int, layer: int) -> PromptSplitter:
+        return self._prompt_splitters[rows, self._slot_bytes[layer]]
 
     def review_splits(self) -> None:
         """Corrects the splits by the times that have been noted. This is for a moment when the host idles."""

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from strata.ops.program import ExpertPass, Launch, Lookup, Mark, transfers
 from strata.ops.records import JOB_ROWS
 from strata.worker.execution.cpu_experts import CpuExperts
 from strata.worker.execution.decode_cuts import DecodeCut, DecodeCuts
+from strata.worker.execution.prompt_waves import PromptWaves
 from strata.worker.execution.timing import Timed, Timekeeper
 from strata.worker.messages import Timing
 from strata.worker.planning.lists import Part, Work, wave_part
@@ -26,7 +28,9 @@ from strata.ze.events import ProgressEvent
 from strata.ze.polling import LONGEST_NAP, Forecast
 from strata.ze.queue import Submission
 
-_NAP_WITHIN_CHUNK = 1e-3  # seconds at most, since the card idles until the host sees a submission end
+# Seconds at most, for each row of a prompt chunk. Its time is hard to foresee, and the card idles until the
+# host sees a submission end.
+_NAP_PER_ROW = 0.3e-6
 
 
 class Hooks(NamedTuple):
@@ -53,6 +57,7 @@ class _Cut(NamedTuple):
 
     expert_pass: ExpertPass
     decode: DecodeCut | None  # None in a prompt
+    short_rows: int | None  # of the shape, if that is a short prompt's
     experts: _RecordedList | None  # computes those that have an address; None if decode needs no such wave
 
 
@@ -99,13 +104,18 @@ class Replayer:
         self._cuts = None
         if plan.programs.miss_counts:
             self._cuts = DecodeCuts(device, binding, plan.programs, store, cpu_experts, timeout)
+        self._waves = None
+        if plan.programs.waves:
+            self._waves = PromptWaves(binding, plan.programs, store, cpu_experts, timeout)
         # How long a row takes, for each narrow width and each set of lists that are submitted together.
         self._forecasts: dict[tuple[int, ...], Forecast] = defaultdict(Forecast)
         self._recordings = {shape: self._record(shape, None) for shape in plan.programs.by_shape}
         self._turn = 0
 
-    async def run(self, shapes: Sequence[Shape], rows: int, timing: Timing, hooks: Hooks) -> None:
-        """Runs the programs in order, with `rows` rows in use."""
+    async def run(
+        self, shapes: Sequence[Shape], rows: int, timing: Timing, hooks: Hooks, reach: int = 0
+    ) -> None:
+        """Runs the programs in order, with `rows` rows in use. A prompt chunk ends at position `reach`."""
         if self._cpu_experts:
             self._cpu_experts.write_splits()
         if timing:
@@ -117,8 +127,9 @@ class Replayer:
         submitted = 0  # how many of those are already on the queue
         for recorded, following in zip_longest(lists, lists[1:]):
             pending.append(recorded)
-            if following and self._must_wait_before(following, pending, rows):
-                await self._run_lists(pending, submitted, rows, hooks, _NAP_WITHIN_CHUNK)
+            if following and self._must_wait_before(following, pending, rows, reach):
+                await self._run_lists(pending, submitted, rows, hooks)
+                hooks.progress()
                 pending, submitted = [], 0
             if isinstance(recorded.stop, Lookup):
                 assert hooks.fill
@@ -133,36 +144,45 @@ class Replayer:
                 assert cut.experts
                 await self._run_lists(pending, submitted, rows, hooks)
                 ids = self._chosen[: rows * cut.expert_pass.chosen]
-                await self._store.stream_layer(cut.expert_pass.layer, ids)
-                pending, submitted = [cut.experts], 0  # they share a submission with what follows them
+                pending, submitted = [], 0
+                if self._waves and cut.short_rows:
+                    wave = partial(self._submit_wave, cut.experts)
+                    await self._waves.serve(cut.short_rows, cut.expert_pass.layer, ids, wave)
+                else:
+                    await self._store.stream_layer(cut.expert_pass.layer, ids)
+                    pending.append(cut.experts)  # they share a submission with what follows them
         await self._run_lists(pending, submitted, rows, hooks, is_last=True)
 
-    def _must_wait_before(self, following: _RecordedList, pending: list[_RecordedList], rows: int) -> bool:
+    def _must_wait_before(
+        self, following: _RecordedList, pending: list[_RecordedList], rows: int, reach: int
+    ) -> bool:
         """Says whether a list is too much work to join the pending ones, which do not end at a cut."""
         last = pending[-1]
         if last.work is None or following.work is None or isinstance(last.stop, _Cut):
             return False
-        return not self._plan.lists.fits((each.work for each in (*pending, following) if each.work), rows)
+        return not self._plan.lists.fits(
+            (each.work for each in (*pending, following) if each.work), rows, reach
+        )
 
     async def _serve_decode_cut(
         self, cut: _Cut, lists: list[_RecordedList], submitted: int, rows: int, hooks: Hooks
     ) -> None:
         """Submits all but the first `submitted` lists, and returns once the next may be submitted."""
         assert self._cuts and cut.decode
-
-        def run_again() -> Submission:
-            assert cut.experts
-            self._timekeeper.collect()  # all that was submitted has ended
-            submission = self._queue.submit([cut.experts.commands])
-            self._note_timed([cut.experts])
-            return submission
-
         submission = self._queue.submit([recorded.commands for recorded in lists[submitted:]])
         hooks.launched()
         self._note_timed(lists)
         self._device.trace.passed(cut.decode.layer)
         hooks.progress()
-        await self._cuts.serve(cut.decode, rows, submission, run_again)
+        await self._cuts.serve(cut.decode, rows, submission, partial(self._submit_wave, cut.experts))
+
+    def _submit_wave(self, experts: _RecordedList | None) -> Submission:
+        """Submits a cut layer's experts once more. All that was submitted before must have ended."""
+        assert experts
+        self._timekeeper.collect()
+        submission = self._queue.submit([experts.commands])
+        self._note_timed([experts])
+        return submission
 
     def _note_timed(self, lists: list[_RecordedList]) -> None:
         for recorded in lists:
@@ -175,7 +195,6 @@ class Replayer:
         submitted: int,
         rows: int,
         hooks: Hooks,
-        nap: float = LONGEST_NAP,
         *,
         is_last: bool = False,
     ) -> None:
@@ -204,7 +223,9 @@ class Replayer:
             progress=[self._events[layer] for layer in layers],
             on_progress=passed,
             expected=seconds and seconds * rows,
-            longest_nap=nap,
+            longest_nap=LONGEST_NAP
+            if rows <= JOB_ROWS or self._queue.nudges
+            else _NAP_PER_ROW * max(rows, 512),
         )
         forecast.note((time.monotonic() - started) / rows)
         self._note_timed(lists)
@@ -231,13 +252,14 @@ class Replayer:
         first: list[_RecordedList] = []
         second: list[_RecordedList] = []
         needs_twin = timing is not None and shape.kind != "prompt"  # which is never leased
+        short_rows = shape.rows if shape in self._plan.programs.short else None
         for part in self._plan.lists.parts[shape]:
             stop: _Cut | Lookup | None
             if isinstance(part.stop, ExpertPass):
                 decode = DecodeCut(part.stop.layer, part.stop.chosen, shape.rows)
                 has_wave = self._plan.lists.has_wave(shape, part)
                 wave = self._record_list(wave_part(shape, part.stop), timing) if has_wave else None
-                stop = _Cut(part.stop, None if shape.kind == "prompt" else decode, wave)
+                stop = _Cut(part.stop, None if shape.kind == "prompt" else decode, short_rows, wave)
             else:
                 stop = part.stop
             first.append(self._record_list(part, timing, stop))

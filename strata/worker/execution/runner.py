@@ -83,8 +83,7 @@ class Runner:
         self.ready = Ready(
             memory=memory_plan(plan, launch, budget),
             pages=plan.programs.caches.config.pages,
-            chunk_pairs=plan.lists.chunk_pairs,
-            chunk_rows=plan.lists.chunk_rows,
+            chunks=plan.chunk_costs(kernels.target),
             runs_ahead=self.on_card,
             places=store.letters[: self._experts],
             has_draft_layer=model.draft is not None,
@@ -198,7 +197,7 @@ class Runner:
         if window.timing == "kernels" and self._copy_rate is None:
             self._copy_rate = await self._measure_copy()
         rows = sum(len(segment.tokens) for segment in window.segments)
-        body = self.plan.programs.shape_for("prompt" if window.prompt else "decode", rows)
+        body = self.plan.programs.body_for(rows, prompt=window.prompt)
         if self._ngrams is None:
             return await self._run(window, body, Hooks(progress, launched, None))
         count, target = self._lookups[body]
@@ -270,7 +269,14 @@ class Runner:
         self.device.trace.passed(self._first_layer)
         if self._activation_transfer:
             self._activation_transfer.take(rows)
-        async with self._store.window(window.prompt, rows, self.plan.programs.most_chosen, hooks.progress):
+        programs = self.plan.programs
+        async with self._store.window(
+            rows,
+            programs.most_chosen,
+            hooks.progress,
+            prompt=body.kind == "prompt",
+            long=programs.is_long(body),
+        ):
             sampled, ran = await self._replay(window, body, rows, hooks)
             if window.lease:  # the next step waits for the drive and for nothing else
                 await self.anticipate(window, sampled)
@@ -292,7 +298,7 @@ class Runner:
     ) -> tuple[list[SampledToken], set[Shape]]:
         """Runs the body, and the head for each group of samples. Returns the tokens and the shapes run."""
         shapes = [*self._settler.before(window.segments), body]
-        ran = set(shapes)
+        ran, reach = set(shapes), window.segments[0].start + rows
         sampled: list[SampledToken] = []
         for first in range(0, len(window.samples), JOB_ROWS):
             if first:
@@ -301,11 +307,11 @@ class Runner:
             samples = window.samples[first : first + JOB_ROWS]
             self._exchange.write_samples(samples)
             ran.add(head := self.plan.programs.shape_for("head", len(samples)))
-            await self._replayer.run([*shapes, head], rows, window.timing, hooks)
+            await self._replayer.run([*shapes, head], rows, window.timing, hooks, reach)
             sampled += self._exchange.read_sampled(samples)
             shapes, rows = [], 1
         if shapes:
-            await self._replayer.run(shapes, rows, window.timing, hooks)
+            await self._replayer.run(shapes, rows, window.timing, hooks, reach)
         return sampled, ran
 
     def _new_kernels(self, ran: set[Shape]) -> list[str]:

@@ -249,7 +249,10 @@ class PagedForward:
         cache = self._caches.kv[spec]
         if selection and (residency := self._caches.residencies.get(spec)):
             cache, selection = residency.bring(self._builder, self._metadata, selection)
-        return attend(self._builder, self._reach, queries, spec.heads, cache, selection, gates)
+        context = self._caches.config.context
+        return attend(
+            self._builder, self._reach, queries, spec.heads, cache, selection, gates, context=context
+        )
 
     def add_convolution(self, spec: ConvolutionSpec, target: Activations, x: Activations) -> None:
         self._caches.convolutions[spec].add(self._builder, self._metadata, target, x)
@@ -268,15 +271,10 @@ class PagedForward:
         self._caches.draft_inputs[spec].keep(self._builder, self._metadata, hidden)
 
 
-def pair_work(model: Architecture) -> int:
-    """Returns the multiply-adds that a token costs for each position before it, in all stages together."""
-    return sum(map(layer_pair_work, model.trunk_attention))
-
-
-def layer_pair_work(spec: AttentionSpec) -> int:
-    """Returns the same for one layer."""
+def pair_work(spec: AttentionSpec) -> int:
+    """Returns the multiply-adds that a token costs a layer for each position before it."""
     if isinstance(spec, SparseAttentionSpec):  # only its scoring grows with the context
-        return divide_up(spec.index.heads * spec.index.size, spec.index.ratio)
+        return spec.index.pair_work
     return 2 * spec.heads.count * spec.heads.size
 
 

@@ -4,6 +4,8 @@ import contextlib
 from dataclasses import dataclass, field
 from functools import cache
 
+from msgspec.structs import replace
+
 from strata._errors import OptionError
 from strata.experts import disk_loader, upload
 from strata.experts.sizing import (
@@ -20,9 +22,11 @@ from strata.models.architecture import Architecture, trunk_experts
 from strata.ops.catalogue import Target
 from strata.ops.layout import MemoryLayout
 from strata.ops.program import Command, Kind, Region
+from strata.worker.chunks import ChunkCosts
 from strata.worker.execution import activations
 from strata.worker.launch import WorkerLaunch
 from strata.worker.planning.cache_manager import CacheConfig, DeviceCacheManager
+from strata.worker.planning.chunk_costs import chunk_costs
 from strata.worker.planning.lists import ListPlan
 from strata.worker.planning.programs import Misses, Programs
 
@@ -130,6 +134,9 @@ class Plan:
     def host_buffer_bytes(self) -> int:
         return _host_bytes(self.layout, self.programs)
 
+    def chunk_costs(self, target: Target) -> ChunkCosts:
+        return chunk_costs(self.programs, self.lists, self.pools, target)
+
 
 def make_plan(model: Architecture, launch: WorkerLaunch, target: Target, budget: MemoryBudget) -> Plan:
     """Plans for the launch's context and KV pool, and chooses the prefill if that is open.
@@ -143,9 +150,18 @@ def make_plan(model: Architecture, launch: WorkerLaunch, target: Target, budget:
         return usual
     for prefill in _LENDING_PREFILLS if usual.streams else [_ROOMY_PREFILL]:
         with contextlib.suppress(OptionError):
-            if _is_as_good(longer := plan(min(prefill, launch.choices.max_context)), usual):
+            longer = plan(min(prefill, launch.choices.max_context))
+            if _is_as_good(longer, usual) and _prompt_seconds(longer, target) <= _prompt_seconds(
+                usual, target
+            ):
                 return longer
     return usual
+
+
+def _prompt_seconds(plan: Plan, target: Target) -> float:
+    """Estimates what each token of a long prompt takes, apart from its attention."""
+    costs = plan.chunk_costs(target)
+    return replace(costs, per_pair=0.0).seconds(0, [costs.most_rows], first=False) / costs.most_rows
 
 
 def _is_as_good(longer: Plan, usual: Plan) -> bool:
@@ -215,11 +231,11 @@ class _MemoryPlanner:
         if borrow is None:
             borrow = not self._target.cpu and not fixed
         prompt_buffers = PromptBuffers(self._trunk, self._arena_bytes)
-        # Buffers that are lent to experts between prompts must not be shared with decode.
+        # Buffers that are lent to experts between prompts must not be shared with decode, or a short prompt.
         apart: list[list[Command]] = []
         rest: list[list[Command]] = []
         for shape, program in programs.by_shape.items():
-            (apart if borrow and shape.kind == "prompt" else rest).append(program)
+            (apart if borrow and programs.is_long(shape) else rest).append(program)
         others = [*programs.host_storages, *prompt_buffers.storages]
         layout = MemoryLayout(rest, others, self._arena_bytes, apart)
 
@@ -295,7 +311,8 @@ def _host_bytes(layout: MemoryLayout, programs: Programs) -> int:
     """Returns the bytes of RAM that a plan takes for buffers, without the mirror."""
     outbox = 0 if programs.model.answers else activations.HALVES * programs.transferred.nbytes
     landings = disk_loader.host_bytes(programs.model.description.experts) if programs.from_disk else 0
-    return layout.nbytes(Kind.HOST) + upload.HOST_BYTES + outbox + landings
+    on_cpu = programs.handover.cpu_scratch_bytes if programs.handover else 0
+    return layout.nbytes(Kind.HOST) + upload.HOST_BYTES + outbox + landings + on_cpu
 
 
 def _mib(nbytes: int) -> str:

@@ -10,7 +10,7 @@ from strata.models.draft_layer import DraftLayer
 from strata.ops.attention import AttentionMetadata
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.catalogue import Target
-from strata.ops.fetch import Handover, Telling, locating, told
+from strata.ops.fetch import Handover, Telling, Waves, locating, told
 from strata.ops.program import (
     Command,
     Copy,
@@ -30,7 +30,8 @@ from strata.ops.sampling import DeviceSampler, Picks
 from strata.worker.planning.cache_manager import DeviceCacheManager, PagedForward
 from strata.worker.planning.state_copies import StateCopyPrograms
 
-_SHORT_PROMPT = 64  # rows; spares a short prompt the empty teams of a long one's grids
+_SMALL_CHUNKS = (512, 64)  # rows of the shapes below the prefill, whose grids and splits suit so few
+_SHORT_ROWS_PER_EXPERT = 10  # on average; for more, a card's matrix engines are faster than decode's kernels
 _DECODE_ROWS = (JOB_ROWS, 1)
 
 
@@ -108,7 +109,9 @@ class Programs:
         # What a stage of a split gets from the one before, and then leaves for the next.
         self.transferred = Storage("transferred activations", self._residual.floats.nbytes, Kind.HOST)
 
-        bodies = [Shape("prompt", rows) for rows in (prefill, min(prefill, _SHORT_PROMPT))]
+        bodies = [Shape("prompt", rows) for rows in (prefill, *_SMALL_CHUNKS) if rows <= prefill]
+        # The shapes of prompts that compute their experts as decode does, and so evict none.
+        self.short = {shape for shape in bodies if self._is_short(shape.rows)}
         bodies += [Shape("decode", rows) for rows in _DECODE_ROWS]
         self._bodies = {shape: self._body(shape) for shape in dict.fromkeys(bodies)}
         if model.draft:
@@ -127,22 +130,38 @@ class Programs:
             for command in program
             if isinstance(command, Lookup)
         }
-        passes = [c for program in self.by_shape.values() for c in program if isinstance(c, ExpertPass)]
-        self.most_chosen = max(
-            (expert_pass.chosen for expert_pass in passes), default=0
-        )  # by a row, of a layer
+        self.most_chosen = model.description.chosen  # by a row, of a layer
         # Where a cut program leaves its chosen experts.
         self.chosen = Storage("chosen experts", max(4 * most * self.most_chosen, 4), Kind.HOST)
         self.miss_counts: Storage | None = None  # a MissCounts, if decode is cut too
         # By layer, the later layers whose choices it predicts, with where it leaves those.
         self.predicted: dict[int, list[tuple[int, Region]]] = {}
         self.handover: Handover | None = None
+        self.waves: Waves | None = None
         self.from_disk = False  # whether decode may need experts that have no slot
         self.host_storages = [self.places, self.homes, self.tallies, self.chosen]
 
     def shape_for(self, kind: str, rows: int) -> Shape:
         """Returns the smallest shape of a kind that takes so many rows."""
         return next(shape for shape in self._smallest_first if shape.kind == kind and shape.rows >= rows)
+
+    def body_for(self, rows: int, *, prompt: bool) -> Shape:
+        """Returns a window's shape. A few tokens of a prompt, such as a reply's opening, take decode's."""
+        is_few = rows <= JOB_ROWS < self.prefill
+        return self.shape_for("prompt" if prompt and not is_few else "decode", rows)
+
+    def is_long(self, shape: Shape) -> bool:
+        """Says whether a shape is for prompt chunks that stream whole layers of experts."""
+        return shape.kind == "prompt" and shape not in self.short
+
+    def _is_short(self, rows: int) -> bool:
+        layers = self.model.description.experts
+        if self._target.cpu or not layers or rows == self.prefill:
+            return False
+        return (
+            rows == min(_SMALL_CHUNKS)
+            or rows * self.model.description.chosen <= _SHORT_ROWS_PER_EXPERT * layers[0].count
+        )
 
     def streaming(self, misses: Misses, *, layers_ahead: int) -> Self:
         """Returns the same programs for a device that finds its experts through the table `places`.
@@ -156,7 +175,10 @@ class Programs:
             other.miss_counts = Storage("counts of misses", 16, Kind.HOST)
         if misses is Misses.SHARED:
             layers, live = self.model.description.experts, self.window.host("live")
-            other.handover = Handover(layers, self.most_chosen, self.chosen.at(), live)
+            rows = max((shape.rows for shape in self.short), default=JOB_ROWS)
+            other.handover = Handover(layers, self.most_chosen, self.chosen.at(), live, rows)
+        if self.short:
+            other.waves = Waves(self.model.description.experts, JOB_ROWS * self.most_chosen)
         other.by_shape = self.by_shape | {shape: other._streamed(shape, misses) for shape in self._bodies}
         return other
 
@@ -181,11 +203,24 @@ class Programs:
         for command in body.commands:
             if not isinstance(command, ExpertPass):
                 commands.append(command)
+            elif body.short:
+                commands += self._short_pass(body, command)
             elif body.prompt:
                 commands.append(told(command, self._entries(self.places, 8, command.layer)))
             else:
                 commands.append(self._decode_pass(body, command, misses))
         return without_unread(commands)
+
+    def _short_pass(self, body: ProgramBuilder, expert_pass: ExpertPass) -> list[Command]:
+        """Returns a short prompt's expert pass, after the copies that give the CPU its input."""
+        assert self.waves
+        builder, layer = ProgramBuilder(self._target, body.rows, body.live), expert_pass.layer
+        experts, mixed = self._experts[layer], body.mixed[layer]
+        expert_pass = self.waves.around(builder, expert_pass, experts)
+        if not self.handover:
+            return [expert_pass]
+        collection = self.handover.collecting(builder, mixed, self.handover.marked_pairs.at())
+        return [*self.handover.giving(mixed, experts), replace(expert_pass, collection=(collection,))]
 
     def _decode_pass(self, body: ProgramBuilder, expert_pass: ExpertPass, misses: Misses) -> ExpertPass:
         """Returns a decode step's expert pass, with what fetches, hands over and predicts its misses."""
@@ -248,7 +283,11 @@ class Programs:
         """Starts a program with the copy of the window's rows and page tables to the device."""
         window = self.window
         builder = ProgramBuilder(
-            self._target, shape.rows, window.device("live"), prompt=shape.kind == "prompt"
+            self._target,
+            shape.rows,
+            window.device("live"),
+            prompt=shape.kind == "prompt",
+            short=shape in self.short,
         )
         builder.tallies = {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
         builder.commands.append(window.copy(shape.rows * ROW.itemsize))

@@ -10,6 +10,7 @@ from strata.engine.scheduling.cache_manager import SaveIntervals
 from strata.engine.scheduling.prompt import Prompt
 from strata.engine.scheduling.request_state import RequestPhase, RequestState
 from strata.engine.scheduling.scheduler import Scheduler
+from strata.worker.chunks import ChunkCosts
 from strata.worker.messages import (
     PAGE_TOKENS,
     SampledToken,
@@ -166,20 +167,9 @@ def test_a_preempted_request_passes_through_every_phase():
 
 
 def test_no_chunk_is_longer_than_the_card_takes_at_once():
-    scheduler = Scheduler(ready(prefill=40, pages=50, chunk_rows=30))
+    scheduler = Scheduler(ready(prefill=40, pages=50, chunks=ChunkCosts(30)))
     scheduler.submit(request(range(70)))
     assert [len(window.segments[0].tokens) for window in run(scheduler)[0] if window.prompt] == [30, 30, 10]
-
-
-def test_chunks_shrink_as_far_as_the_budget_demands_and_no_further():
-    scheduler = Scheduler(ready(prefill=40, pages=50, chunk_pairs=3000))
-    scheduler.submit(request(range(3200)))
-    chunks = [(window.segments[0].start, len(window.segments[0].tokens)) for window in run(scheduler)[0]]
-    assert chunks[:2] == [(0, 40), (40, 38)]
-    assert chunks[-1] == (3199, 1)
-    for start, count in chunks[1:]:
-        assert count == 1 or count * (start + count) <= 3000
-        assert (count + 1) * (start + count + 1) > 3000
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
