@@ -76,6 +76,14 @@ class WorkerOptions:
         Meta(ge=0, le=1),
         Help("end a run of drafts at one less likely than P", _REQUESTS, metavar="P"),
     ] = 0.0
+    draft_vocabulary: Annotated[
+        _Count | None,
+        Help(
+            "tokens that the draft layer chooses among; 0: all",
+            _REQUESTS,
+            default="65536 of a large vocabulary",
+        ),
+    ] = None
     parallel: Annotated[
         int,
         Meta(ge=1, le=8),
@@ -194,6 +202,10 @@ class EngineOptions(WorkerOptions):
         Meta(ge=0, le=1024),
         Help("conversations to park", _REQUESTS),
     ] = 8
+    conversation_disk_mib: Annotated[
+        _Count,
+        Help("disk to keep conversations on, across restarts; 0: none", _REQUESTS),
+    ] = 16_384
     mtp: Annotated[
         _Path | bool,
         Help(

@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def profiles_of_wider_fixtures(tmp_path_factory):
     os.environ["STRATA_PROFILES"] = str(tmp_path_factory.mktemp("profiles"))
+    os.environ["STRATA_CONVERSATIONS"] = str(tmp_path_factory.mktemp("conversations"))
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,13 @@ def kept_profiles(tmp_path_factory, monkeypatch):
     """What one test's engines learn about a model must not reach the next test."""
     folder = tmp_path_factory.getbasetemp() / "kept" / uuid.uuid4().hex
     monkeypatch.setenv("STRATA_PROFILES", str(folder))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def kept_conversations(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "conversations" / uuid.uuid4().hex
+    monkeypatch.setenv("STRATA_CONVERSATIONS", str(folder))
     return folder
 
 

@@ -29,7 +29,7 @@ from strata.weights.gguf_files.model_file import open_model
 from strata.worker.launch import PlanChoices, WorkerLaunch
 from strata.worker.planning.budget import Ram, find_budget
 from strata.worker.planning.plan import MAX_PREFILL, make_plan
-from strata.worker.planning.programs import Programs, Shape
+from strata.worker.planning.programs import FIRST_GUESS, Programs, Shape
 from strata.worker.planning.state_copies import SETTLE
 from tools.kernels.arc_counts import count_kernels, digest_of
 from tools.kernels.arc_workloads import TWINS, simulated
@@ -79,7 +79,7 @@ def steps_of(programs: Programs, options: argparse.Namespace) -> dict[str, Step]
     rows, context, tokens = options.rows, options.context, options.prompt
     drafting = filled(SETTLE, 1, context) if Shape(SETTLE, 1) in programs.by_shape else []
     if programs.model.draft:
-        drafting += filled("draft", 1, context) * (rows - 1)
+        drafting += filled(FIRST_GUESS, 1, context) + filled("draft", 1, context) * (rows - 1)
     return {
         "decode": filled("decode", 1, context) + filled("head", 1, context),
         "window": filled("decode", rows, context) + filled("head", rows, context),

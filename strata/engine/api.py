@@ -20,6 +20,7 @@ from strata.engine.opening.loading import ResolvedModel, build_text, resolve_mod
 from strata.engine.opening.sizing import with_size
 from strata.engine.profiles.learning import Learner, NamedProfiles
 from strata.engine.requests.validation import RequestValidator, id_sequence, token_id
+from strata.engine.scheduling.draft_vocabulary import DraftVocabulary, token_groups
 from strata.engine.workers.launcher import Launcher, launch_for, survey
 from strata.engine.workers.split import launches_for
 from strata.engine.workers.supervisor import Supervisor
@@ -81,7 +82,11 @@ class Engine:
                 thinks_by_default=text.thinks_by_default,
             )
             logger.info("loaded %s on %s with a context of %d", resolved.file.path, device, context)
-            supervisor = Supervisor(launcher, ready, learner, options, resolved.expert_shape[1])
+            vocabulary = None
+            if ready.draft_vocabulary:
+                groups = await in_thread(lambda: token_groups(map(text.piece, range(resolved.vocab_size))))
+                vocabulary = DraftVocabulary(groups, ready.draft_vocabulary)
+            supervisor = Supervisor(launcher, ready, learner, options, resolved.expert_shape[1], vocabulary)
             engine = cls.__new__(cls)
             engine._model = resolved
             engine._text = text
@@ -197,6 +202,7 @@ class Engine:
         """Prepares a request on a thread, submits it, and yields its events. Leaving withdraws it."""
         reply = await in_thread(prepare)
         reply.request.timing = timing
+        await self._supervisor.recall(reply.request)
         self._supervisor.submit(reply)
         # A task of its own, so that a stop string ends the request however slowly the caller reads.
         parsing = asyncio.create_task(self._parse(reply), name="strata reply")

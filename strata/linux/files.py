@@ -58,7 +58,7 @@ def drop_cached(descriptor: int, start: int, nbytes: int) -> None:
 
 
 @contextlib.contextmanager
-def whole_file(target: Path) -> Iterator[Path]:
+def whole_file(target: Path, mode: int = 0o666) -> Iterator[Path]:
     """Gives the path of an empty file, which replaces `target` if the block ends without an error.
 
     The file has no name meanwhile, so even a killed process leaves nothing. NFS, exFAT and some others
@@ -66,11 +66,11 @@ def whole_file(target: Path) -> Iterator[Path]:
     """
     partial = target.with_name(target.name + _PARTIAL_SUFFIX)
     try:
-        descriptor, is_named = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, 0o666), False
+        descriptor, is_named = os.open(target.parent, os.O_TMPFILE | os.O_RDWR, mode), False
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise
-        descriptor, is_named = _take_over(partial), True
+        descriptor, is_named = _take_over(partial, mode), True
     try:
         path = partial if is_named else Path(f"/proc/self/fd/{descriptor}")
         yield path
@@ -95,9 +95,9 @@ def remove_leftovers(folder: Path) -> None:
         leftover.unlink()
 
 
-def _take_over(partial: Path) -> int:
+def _take_over(partial: Path, mode: int) -> int:
     """Opens, locks and empties a named partial file, and returns its descriptor."""
-    descriptor = os.open(partial, os.O_CREAT | os.O_RDWR, 0o666)
+    descriptor = os.open(partial, os.O_CREAT | os.O_RDWR, mode)
     if not try_lock(descriptor):
         os.close(descriptor)
         raise OSError(errno.EBUSY, "another process is writing it")

@@ -6,10 +6,13 @@ from strata.models.architecture import Architecture
 from strata.models.attention import Attention
 from strata.models.description import DraftInputSpec, ForwardContext
 from strata.models.reader import ModelReader
-from strata.ops.builder import Activations, ProgramBuilder
+from strata.ops.builder import Activations, ProgramBuilder, given
 from strata.ops.matmul import embed, project
+from strata.ops.records import TILE, round_up
+from strata.ops.shortlist import Shortlist
 
 _VOCABULARY_KEY = "nextn.draft_vocabulary"
+_SHORTLIST = 65_536  # tokens. A guess spends most of its time on the head, which so many serve nearly as well
 
 
 class DraftLayer(ABC):
@@ -38,7 +41,7 @@ class DraftLayer(ABC):
         self._embedding, self._output = model.embedding, model.output
         if reader.has(own := f"{name}embed_tokens.weight"):
             self._embedding = reader.matrix(own, width, model.vocab_size)
-        # The tokens that its logits stand for. It is empty if they stand for all.
+        # The tokens that its logits stand for, if its file fixes those.
         self.vocabulary = reader.integers(_VOCABULARY_KEY, at_least=1, optional=True)
         if len(self.vocabulary) > model.vocab_size or max(self.vocabulary, default=0) >= model.vocab_size:
             raise reader.refuse(
@@ -46,6 +49,13 @@ class DraftLayer(ABC):
             )
         if reader.has(own := f"{name}shared_head_head.weight") or self.vocabulary:
             self._output = reader.matrix(own, width, len(self.vocabulary) or model.vocab_size)
+        self.ids = given(self.vocabulary, "<u4") if self.vocabulary else None  # the same, on the device
+        self.shortlist = None
+        if not self.vocabulary and (
+            size := _shortlist_size(model.vocab_size, reader.settings.draft_vocabulary)
+        ):
+            self.shortlist = Shortlist(self._output, size)
+            self._output, self.ids = self.shortlist.matrix, self.shortlist.mailbox.device("ids")
 
     @abstractmethod
     def follow(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:
@@ -76,3 +86,11 @@ class DraftLayer(ABC):
         forward.keep_hidden(self._input, hidden)
         (logits,) = project(builder, x, self._output)
         return logits
+
+
+def _shortlist_size(vocab_size: int, asked: int | None) -> int:
+    """Returns the rows of a reduced head, or 0 for none. By default there is one if it halves the whole."""
+    if asked is None:
+        return _SHORTLIST if vocab_size >= 2 * _SHORTLIST else 0
+    size = round_up(asked, TILE)
+    return size if size < vocab_size else 0

@@ -32,6 +32,7 @@ class Settings:
     rope_scale: float | None = None
     layers: range | None = None  # those of one stage of a split
     draft: ModelFile | None = None  # the file whose draft layer to use, which may be the model's own
+    draft_vocabulary: int | None = None  # tokens that the draft layer chooses among. 0: all; None: the usual
     draft_norms_apart: bool = False  # each stream of its input has its own norm, as in llama.cpp
 
 

@@ -77,7 +77,7 @@ class DeltaRule:
         )
         self._sequences = sequences
         notes = sequences * JOB_ROWS * heads.count
-        self._journal = Storage(
+        self.journal = Storage(
             f"drafts of {self.state.name}", 4 * notes * (2 * heads.size + _NOTE_TAIL), Kind.STATE
         )
 
@@ -90,7 +90,7 @@ class DeltaRule:
             self._kernel(builder, "settle"),
             [self._heads.count, 1 if builder.target.cpu else _SETTLE_WORK_GROUPS, self._sequences],
             state=self.state.at(),
-            journal=self._journal.at(),
+            journal=self.journal.at(),
             accepted=accepted,
             moved=2 * self._state_bytes,
         )
@@ -309,7 +309,7 @@ class DeltaRule:
         states = builder.rows // 2 if self._sequences > 1 else 1
         return {
             "draft_state": builder.scratch("states after drafts", states * self._state_bytes),
-            "journal": self._journal.at(),
+            "journal": self.journal.at(),
             "drafted": metadata.drafted,
         }
 

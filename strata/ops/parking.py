@@ -26,6 +26,7 @@ class Record:
         self._parts = {storage: storage.nbytes // places for storage in storages}
         assert not any(nbytes % _WORD for nbytes in self._parts.values())
         self.nbytes = sum(self._parts.values())
+        self.parts = [(storage.name, nbytes) for storage, nbytes in self._parts.items()]
 
     def carry(self, builder: ProgramBuilder, records: Region, places: Region, *, back: bool) -> None:
         """Fills a record for each row from its entry of `places`, or puts it `back` there."""

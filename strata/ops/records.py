@@ -1,6 +1,6 @@
 """Sizes and structs that the host shares with the kernels.
 
-spirv/common/window.h and spirv/sampling/picks.h explain the fields. A test holds the layouts to the manifest.
+spirv/common/window.h and spirv/sampling/ explain the fields. A test holds the layouts to the manifest.
 """
 
 import numpy as np
@@ -22,6 +22,7 @@ NO_TOKEN = exported("logits", "NO_TOKEN")
 
 # `position` is a token's index in its sequence, and `rope_position` is what RoPE rotates it by.
 ROW = np.dtype([(name, "<u4") for name in ("token", "position", "table", "cell", "rope_position")])
+CHAIN = np.dtype([(name, "<u4") for name in ("row", "choice", "drafted")])
 SCORED = np.dtype([("token", "<u4"), ("value", "<f4")])
 CHOICE = np.dtype([("chosen", SCORED), ("top", SCORED, (MAX_TOP,))])
 PICK = np.dtype(

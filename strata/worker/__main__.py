@@ -5,8 +5,10 @@ with its engine, or after its first error, which it reports.
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
+import socket
 import traceback
 from functools import cache, partial
 from typing import NoReturn
@@ -26,6 +28,7 @@ from strata.weights.gguf_files.fingerprint import check_stamps
 from strata.weights.gguf_files.model_file import open_model
 from strata.worker.channel import WorkerChannel
 from strata.worker.execution.cpu_experts import threads_beside_card
+from strata.worker.execution.rigged_drafts import draft_rig
 from strata.worker.execution.runner import Runner
 from strata.worker.launch import WorkerLaunch
 from strata.worker.messages import Failed, Note, Planned
@@ -79,6 +82,8 @@ async def _serve(channel: WorkerChannel) -> None:
     if launch.options.kv_resident and not outline.is_sparse and not (launch.stage and launch.stage.first):
         _log.warning("this model has no sparse attention, so all of its KV cache stays resident")
 
+    rig = draft_rig(file)
+
     # Open the device, and find how much of its memory and of RAM the model may take.
     injector = fault_injector()
     device = open_device(
@@ -126,9 +131,21 @@ async def _serve(channel: WorkerChannel) -> None:
         runner = await Runner.load(model, launch, device, reader, channel.send, budget, open_cpu)
         in_ram = not device.info.discrete or device.info.emulated
         most = most_rss_bytes(runner.ready.memory, own, resident_bytes(), device_in_ram=in_ram)
-        channel.send(replace(runner.ready, most_rss_bytes=most))
+        ready = replace(runner.ready, most_rss_bytes=most)
+        if rig:
+            runner.rig, name = rig, f"{ready.memory.device}, {rig}"
+            ready = replace(ready, memory=dataclasses.replace(ready.memory, device=name))
+        channel.send(ready)
         on_window = injector.next_window if injector else lambda: None
-        await WindowLoop(channel, runner, launch.window_timeout, on_window).serve()
+        await WindowLoop(channel, runner, launch.window_timeout, on_window, _ring(launch)).serve()
+
+
+def _ring(launch: WorkerLaunch) -> tuple[WorkerChannel, WorkerChannel] | None:
+    """Returns a stage's channels from the stage before, and to the stage after."""
+    if not (launch.stage and launch.stage.ring):
+        return None
+    before, after = (WorkerChannel(socket.socket(fileno=each)) for each in launch.stage.ring)
+    return before, after
 
 
 def _failure(error: BaseException) -> Failed:

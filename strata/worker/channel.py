@@ -6,6 +6,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +14,7 @@ import anyio
 import msgspec
 
 from strata._deadlines import move_on_after
-from strata.worker.messages import FromWorker, ToWorker
+from strata.worker.messages import FromWorker, Relay, ToWorker
 
 MAX_MESSAGE_BYTES = 64 << 20
 
@@ -58,14 +59,7 @@ class _Channel(Generic[_Incoming]):
 
         Raises TimeoutError at `deadline`, by the loop's clock. It stays awake for the first `spin` seconds.
         """
-        awake_until = time.monotonic() + spin
-        while (message := self._take()) is None:
-            if not spin or time.monotonic() >= awake_until:
-                # Waiting before reading gives other tasks a turn, however fast the other side answers.
-                await self._readable(deadline)
-            if not self._read():
-                os.sched_yield()  # the other side may have been woken on this core
-        return message
+        return await first_of([self], deadline=deadline, spin=spin)
 
     def poll(self) -> _Incoming | None:
         """Returns the next message if it has arrived, without waiting. Raises as `receive` does."""
@@ -92,21 +86,12 @@ class _Channel(Generic[_Incoming]):
         self._buffer += data
         return True
 
-    async def _readable(self, deadline: float | None) -> None:
-        """Waits for data. The loop goes on watching, which spares each message two system calls."""
-        loop = asyncio.get_running_loop()
-        if not self._watching:
-            loop.add_reader(self._descriptor, self._on_readable)
-            self._watching = loop
-        self._waiter = waiter = loop.create_future()
-        timer = None if deadline is None else loop.call_at(deadline, _settle, waiter, False)
-        try:
-            if not await waiter:
-                raise TimeoutError
-        finally:
-            self._waiter = None
-            if timer:
-                timer.cancel()
+    def _wake(self, waiter: asyncio.Future[bool] | None) -> None:
+        """Has data settle `waiter`. The loop goes on watching, which spares each message two system calls."""
+        self._waiter = waiter
+        if waiter and not self._watching:
+            self._watching = waiter.get_loop()
+            self._watching.add_reader(self._descriptor, self._on_readable)
 
     def _on_readable(self) -> None:
         if self._waiter:
@@ -131,6 +116,38 @@ class _Channel(Generic[_Incoming]):
             raise ProtocolError(f"malformed message: {error}") from error
 
 
+async def first_of(
+    channels: Sequence[_Channel[_Incoming]], *, deadline: float | None = None, spin: float = 0.0
+) -> _Incoming:
+    """Returns the next message of any channel, as `receive` does that of one."""
+    awake_until = time.monotonic() + spin
+    while True:
+        for channel in channels:
+            if (message := channel._take()) is not None:
+                return message
+        if not spin or time.monotonic() >= awake_until:
+            # Waiting before reading gives other tasks a turn, however fast the other side answers.
+            await _readable(channels, deadline)
+        if not any(channel._read() for channel in channels):
+            os.sched_yield()  # the other side may have been woken on this core
+
+
+async def _readable(channels: Sequence[_Channel[Any]], deadline: float | None) -> None:
+    loop = asyncio.get_running_loop()
+    waiter: asyncio.Future[bool] = loop.create_future()
+    timer = None if deadline is None else loop.call_at(deadline, _settle, waiter, False)
+    try:
+        for channel in channels:
+            channel._wake(waiter)
+        if not await waiter:
+            raise TimeoutError
+    finally:
+        for channel in channels:
+            channel._wake(None)
+        if timer:
+            timer.cancel()
+
+
 class WorkerChannel(_Channel[ToWorker]):
     """The worker's end: `WorkerChannel(socket.socket(fileno=fd))`."""
 
@@ -138,7 +155,7 @@ class WorkerChannel(_Channel[ToWorker]):
         super().__init__(connection, ToWorker)
         self._sending = threading.Lock()
 
-    def send(self, message: FromWorker) -> None:
+    def send(self, message: FromWorker | Relay) -> None:
         """Write a whole message, from any thread. Raises ConnectionError if the engine is gone."""
         frame = _frame(message)
         with self._sending:

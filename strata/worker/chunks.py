@@ -30,11 +30,12 @@ class ChunkCosts(msgspec.Struct, frozen=True):
     disk: float = 0.0  # to read those that RAM lacks too
     ngram_row: float = 0.0  # to read one token's rows of the n-gram table
     ngram_table: float = 0.0  # to read all of it, which is what very many reads merge into
+    as_asked: bool = False  # the user has chosen their length, so no other division is weighed
 
     def plus(self, other: "ChunkCosts") -> "ChunkCosts":
         """Returns the costs of two stages of a split together."""
         ours, theirs = msgspec.structs.asdict(self), msgspec.structs.asdict(other)
-        least = ("most_rows", "short_rows", "chosen_share")
+        least = ("most_rows", "short_rows", "chosen_share", "as_asked")
         return ChunkCosts(
             **{
                 name: min(each, theirs[name]) if name in least else each + theirs[name]
@@ -48,6 +49,8 @@ class ChunkCosts(msgspec.Struct, frozen=True):
         Nothing has read ahead the n-gram rows of a prompt's `first` chunk.
         """
         longest = self._longest(start)
+        if self.as_asked:
+            return min(longest, stop - start)
         if stop - start > _HORIZON * longest:
             stop = start + _HORIZON * longest
         usual, *others = self._divisions(stop - start, longest, first)

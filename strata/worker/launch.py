@@ -38,6 +38,7 @@ class PlanChoices(msgspec.Struct, frozen=True, kw_only=True):
     kv_pages: int | None = None  # in the KV pool, once the worker has grown it
     auto_pool: bool = True  # the worker grows the pool into spare memory, unless `kv_contexts` sizes it
     prefill: int | None = None  # tokens in a prompt chunk. None: the worker chooses
+    auto_prefill: bool = False  # the user has left that open, even if a worker has settled it since
     expert_cache: int | None = None  # slots on the device. None: as many as fit
     resident_experts: bool | None = None  # whether the CPU shares the misses. None: if that is faster
     parking_bytes: int | None = 0  # of RAM for parked conversations. None: a share of what is free
@@ -58,6 +59,7 @@ class Stage(msgspec.Struct, frozen=True):
     ram_available: int = 0  # bytes, before any stage took some
     inbox: int | None = None  # the descriptor of the memory that it shares with the stage before
     outbox: int | None = None  # and with the stage after
+    ring: tuple[int, int] | None = None  # of its sockets from the stage before and to the next, all round
 
 
 class WorkerLaunch(msgspec.Struct, tag=True, frozen=True, kw_only=True):

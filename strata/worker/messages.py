@@ -2,11 +2,14 @@
 
 The engine sends `WorkerLaunch`, and gets `Planned`, any number of `Loading`, and `Ready`.
 Then it sends one `Window` at a time, and gets any number of `Beat` and a `StepOutput`. A window with a lease
-gets further answers, for as long as each says `continues`; a `Recall` ends them early. The worker exits after
-`Failed`, which may come at any time, and after `Planned` or `Surveyed` if that was the goal.
+gets further answers, for as long as each says `continues`; a `Recall` ends them early, and under a grammar
+each of them is answered with `Masks`. The stages of a split pass a lease's steps round as a `Relay`. The
+worker exits after `Failed`, which may come at any time, and after `Planned` or `Surveyed` if that was the
+goal.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -17,6 +20,7 @@ from strata._errors import Causes
 from strata._model import MemoryPlan
 from strata._types import ExpertTraffic
 from strata.worker.chunks import ChunkCosts
+from strata.worker.draft_policy import Chain, DraftPolicy
 from strata.worker.launch import WorkerLaunch
 
 PAGE_TOKENS = 64
@@ -27,6 +31,7 @@ LOOK_BACK = 7  # enough for the longest n-gram
 LEAST_AUTO_CONTEXT = 4096  # tokens; a worker chooses fewer only for a model that has no more
 
 Timing = Literal["window", "kernels"] | None  # how finely a window is timed
+Guesses = list[list[tuple[int, float]]]  # for each segment, the draft layer's tokens and their probabilities
 
 
 class Segment(msgspec.Struct, array_like=True, frozen=True):
@@ -46,6 +51,10 @@ class Segment(msgspec.Struct, array_like=True, frozen=True):
     def first_draft(self) -> int:
         """The position of its first draft, or without drafts the position after its last token."""
         return self.start + len(self.tokens) - self.drafted
+
+    @property
+    def drafts(self) -> list[int]:
+        return self.tokens[len(self.tokens) - self.drafted :]
 
 
 class Sampler(msgspec.Struct, array_like=True, frozen=True):
@@ -94,6 +103,16 @@ class Transfer(msgspec.Struct, array_like=True, frozen=True):
     pages: list[int]
     page_units: list[int]  # one for each of `pages`
     state_units: list[int]  # for its recurrent state, if the model has one. Their count fixes a unit's size
+    # A sequence in which the state lies until the transfer ends. A save copies it there and takes its time,
+    # and a restore, for which that is `sequence` itself, has no state to bring.
+    state_in: int | None = None
+
+
+class StateCopy(msgspec.Struct, array_like=True, frozen=True):
+    """Copies one sequence's recurrent state to another, on the device."""
+
+    source: int
+    target: int
 
 
 def unit_bytes(page_bytes: int, state_bytes: int, state_units: int) -> int:
@@ -101,24 +120,49 @@ def unit_bytes(page_bytes: int, state_bytes: int, state_units: int) -> int:
     return max(page_bytes, math.ceil(state_bytes / max(state_units, 1)))
 
 
+class Lease(msgspec.Struct, frozen=True):
+    """The right to run further decode steps unasked, each on the tokens just sampled and on new drafts.
+
+    A stop token or a `Recall` ends it, and a worker may give it up after any step. Its lists have an entry
+    for each segment.
+    """
+
+    steps: int
+    ends: list[
+        int
+    ]  # the position that no row may reach. The pages up to it, and for guesses, are in the table
+    ahead: list[int]  # as in Segment
+    repeats: list[Chain]  # what repeated text predicts after the window's first token
+    policy: DraftPolicy = DraftPolicy()
+    masked: bool = False  # whether each step's head waits for `Masks`
+    overlaps: bool = False  # whether a split's earlier stages may begin a provisional step
+    spare: int | None = None  # the sequence that keeps a recurrent state from before such a step
+
+    def repeats_after(self, accepted: Sequence[list[int]]) -> list[Chain]:
+        """Returns what is left of the repeats once these tokens have come. One that they contradict ends."""
+        return [
+            repeat[len(own) :] if [guess.token for guess in repeat[: len(own)]] == own else []
+            for repeat, own in zip(self.repeats, accepted, strict=True)
+        ]
+
+
 class Window(msgspec.Struct, tag=True, frozen=True):
     """One pass through the model: a chunk of one prompt, or a decode step of up to MAX_DECODE_ROWS rows.
 
     Its transfers come first, and may be all that it has. One with nothing at all waits a little for a save.
 
-    A decode step of one token for each sequence may come with a lease: the right to run up to so many further
-    steps unasked, each on the tokens just sampled. Their pages are in the tables already. A stop token or a
-    `Recall` ends the lease, and a worker may give it up after any step.
+    A decode step of one token and perhaps drafts for each sequence may come with a lease.
     """
 
     prompt: bool
     segments: list[Segment]
     samples: list[SampleRequest]
     timing: Timing = None
-    lease: int = 0  # further steps
+    lease: Lease | None = None
     stop_ids: frozenset[int] = frozenset()  # of all its requests
     closing: bool = False  # whether a request may reach its length in it, or in the last step of its lease
     transfers: list[Transfer] = []
+    vocabulary: bytes = b""  # uint32, the tokens that the draft layer is to choose among from now on
 
     @property
     def kind(self) -> Literal["prompt", "decode", "transfer"]:
@@ -137,20 +181,29 @@ class Window(msgspec.Struct, tag=True, frozen=True):
         """Says whether any of these tokens may end a request."""
         return any(each.token in self.stop_ids for each in sampled)
 
-    def next_step(self, sampled: list[SampledToken]) -> "Window":
-        """Returns the next step of its lease, which goes on with the tokens that this one has sampled."""
-        segments = [
-            Segment(
-                sequence=segment.sequence,
-                start=segment.start + 1,
-                tokens=[each.token],
-                first_page=segment.first_page + len(segment.pages),
-                pages=[],
-                earlier=(segment.earlier + segment.tokens)[-LOOK_BACK:],
+    def next_step(self, accepted: Sequence[list[int]], drafts: Sequence[list[int]]) -> "Window":
+        """Returns the next step of its lease, after the tokens that each segment has `accepted`."""
+        assert self.lease
+        segments: list[Segment] = []
+        samples: list[SampleRequest] = []
+        first = 0  # row
+        for segment, own, new, ahead in zip(self.segments, accepted, drafts, self.lease.ahead, strict=True):
+            sample, first = self.samples[first], first + len(segment.tokens)
+            samples += [replace(sample, row=len(samples) + at) for at in range(1 + len(new))]
+            segments.append(
+                Segment(
+                    sequence=segment.sequence,
+                    start=segment.start + len(own),
+                    tokens=[own[-1], *new],
+                    first_page=segment.first_page + len(segment.pages),
+                    pages=[],
+                    earlier=(segment.earlier + segment.tokens[: len(own)])[-LOOK_BACK:],
+                    drafted=len(new),
+                    ahead=ahead,
+                )
             )
-            for segment, each in zip(self.segments, sampled, strict=True)
-        ]
-        return replace(self, segments=segments, lease=self.lease - 1, transfers=[])
+        lease = replace(self.lease, steps=self.lease.steps - 1, repeats=self.lease.repeats_after(accepted))
+        return replace(self, segments=segments, samples=samples, lease=lease, transfers=[], vocabulary=b"")
 
     def accepted(self, sampled: list[SampledToken]) -> list[list[SampledToken]]:
         """Returns, for each segment of a decode step, the tokens that agree with its drafts, and one more.
@@ -163,10 +216,19 @@ class Window(msgspec.Struct, tag=True, frozen=True):
         for segment in self.segments:
             end += len(segment.tokens)
             own = [by_row[row] for row in range(end - 1 - segment.drafted, end) if row in by_row]
-            drafts = segment.tokens[len(segment.tokens) - segment.drafted :]
+            drafts = segment.drafts
             agreeing = next((at for at, draft in enumerate(drafts) if draft != own[at].token), len(drafts))
             accepted.append(own[: agreeing + 1])
         return accepted
+
+    def accepted_ids(self, sampled: list[SampledToken]) -> list[list[int]]:
+        return [[each.token for each in own] for own in self.accepted(sampled)]
+
+
+class Masks(msgspec.Struct, tag=True, frozen=True):
+    """A mask for each sample of the step of a lease that the last answer announced."""
+
+    masks: list[bytes | None]
 
 
 class Recall(msgspec.Struct, tag=True, frozen=True):
@@ -223,7 +285,9 @@ class Ready(msgspec.Struct, tag=True, frozen=True):
     chunks: ChunkCosts | None = None  # without them, chunks are as long as the prefill allows
     runs_ahead: bool = False  # whether it makes use of a lease
     has_draft_layer: bool = False
+    draft_vocabulary: int = 0  # the tokens of `Window.vocabulary`, if its draft layer takes one
     records: list[tuple[int, int]] = []  # each stage's bytes of a saved page, and of a recurrent state
+    layout: str = ""  # a digest of all, besides the weights, that gives those bytes their meaning
     places: bytes = b""  # a letter for each expert, as in `Activity.expert_places`
     most_rss_bytes: int | None = None  # that the process has a use for
 
@@ -242,13 +306,25 @@ class StepOutput(msgspec.Struct, tag=True, frozen=True):
     uses: bytes | None = None  # float32, each expert's recent use; now and then, and when a request ends
     places: bytes = b""  # as in Ready, whenever there are `uses`
     kv_fetches: int = 0  # blocks of the KV cache that the device fetched from the host
-    drafts: list[list[tuple[int, float]]] = []  # if asked for, each segment's guesses and their probabilities
-    draft_seconds: float = 0.0  # for each guess of the longest chain
+    guesses: Guesses = []  # if any were asked for
     draft_layer_failed: bool = False  # so it is of no use to ask for more guesses
     acknowledged: list[int] = []  # the ids of the transfers that have ended since the last answer
-    continues: bool = False  # whether the worker has begun the next step of the lease
-    # What a step that was run unasked took. Such answers can pile up, so the engine's clock cannot tell.
-    leased_seconds: float = 0.0
+    next_drafts: list[list[int]] | None = None  # of each segment, if it has begun the next step of the lease
+    seconds: float = 0.0  # that it took, without transfers. Answers can pile up, so the engine cannot tell
+    miss_seconds: float = 0.0  # the part of those that is estimated to have gone to experts off the device
+    earlier: list["StepOutput"] = []  # the other stages' answers, if the step went round their ring
+
+    @property
+    def continues(self) -> bool:
+        return self.next_drafts is not None
+
+
+class Relay(msgspec.Struct, tag=True, frozen=True):
+    """A step of a lease on its way round the stages of a split, from the last to the last."""
+
+    window: Window
+    copy: StateCopy | None = None  # comes first, to keep a state or to put it back
+    outputs: list[StepOutput] = []  # of the stages that it has passed
 
 
 class Failed(msgspec.Struct, tag=True, frozen=True):
@@ -259,5 +335,5 @@ class Failed(msgspec.Struct, tag=True, frozen=True):
     causes: Causes = {}  # the error's attributes
 
 
-ToWorker = WorkerLaunch | Window | Recall
+ToWorker = WorkerLaunch | Window | Recall | Masks | Relay
 FromWorker = Loading | Note | Planned | Surveyed | Ready | Beat | StepOutput | Failed

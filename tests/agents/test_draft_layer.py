@@ -3,14 +3,18 @@
 import functools
 import math
 import os
+import sys
 
+import numpy as np
 import pytest
 
 import strata
 from strata.engine.scheduling.drafts import Drafts
+from strata.ops.guesses import greedy_picks
+from strata.ops.records import CHOICE
 from strata.weights.gguf_files.model_file import open_model
-from strata.worker.execution.exchange import Exchange
-from strata.worker.messages import PAGE_TOKENS, Sampler, SampleRequest, Segment, Window
+from strata.worker.execution.drafting import Drafter
+from strata.worker.messages import PAGE_TOKENS, SampledToken, Sampler, SampleRequest, Segment, Window
 from tests.support import draft_files
 from tests.support.answers import answer, greedy
 from tests.support.devices import DEVICES, slow_on_sims
@@ -20,7 +24,6 @@ from tools.references.reference_models import DRAFT_RECIPES, VOCABULARY
 pytestmark = pytest.mark.long
 
 TOLERANCE = 0.02  # as for the models' own logits
-READ_SAMPLED = Exchange.read_sampled
 PAGES = list(range(CONTEXT // PAGE_TOKENS))
 
 
@@ -29,16 +32,22 @@ def files(tmp_path_factory):
     return functools.cache(lambda name: draft_files.write(tmp_path_factory.mktemp(name), name))
 
 
-async def guesses(files, recorded, device, monkeypatch, *, norms_apart=True):
+async def guesses(files, recorded, device, monkeypatch, *, norms_apart=True, queued=False, **more):
     """For each recorded step, the draft layer's choices. Every decode window has a wrong draft too."""
-    seen = []
-    monkeypatch.setattr("strata.worker.execution.drafting.Sampler", lambda: Sampler(top_logprobs=20))
-    monkeypatch.setattr(
-        Exchange, "read_sampled", lambda *given: seen.append(READ_SAMPLED(*given)) or seen[-1]
-    )
-    settings = {"draft": open_model(files.draft or files.model), "draft_norms_apart": norms_apart}
+    seen, picks, read = [], greedy_picks(), Drafter._read
+    picks["top_count"] = 20
+    monkeypatch.setattr("strata.ops.guesses.greedy_picks", lambda: picks)
+
+    def note(drafter, *given):
+        (choice,) = np.frombuffer(drafter._view(drafter._programs.chains.choices), CHOICE, 1)
+        seen.append(SampledToken(*choice["chosen"].tolist(), choice["top"].tolist()))
+        read(drafter, *given)
+
+    monkeypatch.setattr(Drafter, "_read", note)
+    settings = {"draft": open_model(files.draft or files.model), "draft_norms_apart": norms_apart, **more}
     text, start, chains = recorded["prompt"] + recorded["greedy"], 0, []
     async with local_runner(files.model, device, settings=settings, spec=8) as local:
+        local.runner._drafter.queues_ahead = queued  # otherwise each round's choice can be looked at
         for step in recorded["steps"]:
             end, wrong = step["known"] - 1, [(text[step["known"] - 1] + 1) % VOCABULARY] * bool(start)
             segment = Segment(
@@ -53,9 +62,9 @@ async def guesses(files, recorded, device, monkeypatch, *, norms_apart=True):
             )
             picks = [SampleRequest(row, Sampler()) for row in range(end - start - 1, len(segment.tokens))]
             seen.clear()
-            await local.runner.run(Window(not start, [segment], picks), lambda: None)
-            assert seen[0][0].token == text[end]
-            chains.append([choice for (choice,) in seen[1:]])
+            outcome = await local.runner.run(Window(not start, [segment], picks), lambda: None)
+            assert outcome.sampled[0].token == text[end]
+            chains.append(outcome.guesses if queued else seen.copy())
             start = end
     return chains
 
@@ -85,6 +94,32 @@ async def test_the_guesses_are_llama_cpp_s(files, name, device, monkeypatch, tmp
     print(f"\n{len(pairs)} guesses within {max(distance(*pair) for pair in pairs):.4f}")
     assert [ours.token for ours, _ in pairs] == [theirs["id"] for _, theirs in pairs]
     assert max(distance(*pair) for pair in pairs) < TOLERANCE
+
+
+@pytest.mark.parametrize("device", slow_on_sims())
+async def test_rounds_that_are_queued_behind_the_window_guess_the_same(files, device, monkeypatch):
+    recorded = draft_files.recorded("qwen4exp")
+    chains = await guesses(files("qwen4exp"), recorded, device, monkeypatch, queued=True)
+    wanted = [[guess["id"] for guess in step["chain"]] for step in recorded["steps"]]
+    assert [[token for token, _ in chain] for (chain,) in chains] == wanted
+
+
+@pytest.mark.parametrize("device", slow_on_sims())
+async def test_a_reduced_vocabulary_guesses_llama_cpp_s_best_token_within_it(files, device, monkeypatch):
+    recorded, size = draft_files.recorded("qwen4exp"), VOCABULARY // 32 * 16
+    ids = np.random.default_rng(0).permutation(VOCABULARY)[:size].astype("<u4")
+    monkeypatch.setattr(sys.modules[__name__], "Window", functools.partial(Window, vocabulary=ids.tobytes()))
+    chains = await guesses(
+        files("qwen4exp"), recorded, device, monkeypatch, queued=True, draft_vocabulary=size
+    )
+    wanted = [
+        next(token for token, _ in step["chain"][0]["top"] if token in ids) for step in recorded["steps"]
+    ]
+    assert (
+        [chain[0][0] for (chain,) in chains]
+        == wanted
+        != [step["chain"][0]["id"] for step in recorded["steps"]]
+    )
 
 
 async def test_one_norm_over_all_streams_is_a_difference_that_would_show(files, monkeypatch):

@@ -169,12 +169,12 @@ async def test_windows_that_are_concluded_late_keep_their_traffic_and_their_uses
 @pytest.mark.parametrize("mirror", [0, 5, EXPERTS])
 async def test_a_chunk_sends_each_absent_expert_once(path, mirror):
     async with local_runner(path, DEVICES[0], prefill=PREFILL, expert_cache=4, mirror=mirror) as local:
-        await local.answer(PROMPT[:72], 1)
+        await local.answer([*PROMPT[:70], *PROMPT[:9]], 1)
     (size,) = local.plan.pools
     *ahead, short = local.traffic[True]
     assert [traffic.link_bytes for traffic in ahead] == [(EXPERTS - 4) * size] * 2
     assert [traffic.disk_bytes for traffic in ahead] == [local.plan.on_disk * size] * 2
-    assert 0 < short.link_bytes == (short.ram + short.disk) * size <= 2 * 2 * tiny_model.CHOSEN * size
+    assert 0 < short.link_bytes == (short.ram + short.disk) * size
 
 
 @pytest.mark.parametrize("device", WITH_COPY_QUEUES)

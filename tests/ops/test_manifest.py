@@ -50,7 +50,7 @@ def test_a_fallback_is_plain_and_runs_on_every_gpu():
             assert Target("gpu", 32).trusts(name)
 
 
-@pytest.mark.parametrize("name", ["Row", "Scored", "Pick", "Choice"])
+@pytest.mark.parametrize("name", ["Row", "Scored", "Pick", "Choice", "Chain"])
 def test_the_hosts_records_have_the_layout_of_the_kernels_structs(name):
     types = {"uint": "<u4", "float": "<f4", "Scored": records.SCORED}
     fields = {}

@@ -36,6 +36,7 @@ from strata._types import ExpertTraffic
 from strata.worker import messages
 from strata.worker.channel import WorkerChannel
 from strata.worker.launch import WorkerLaunch
+from strata.worker.leases import step_after
 from strata.ze.trace import Trace
 from tests.support.stand_ins import bootstrap, use_program
 
@@ -247,6 +248,12 @@ class _Saves:
         return ended
 
 
+def _is_recalled(channel):
+    while isinstance(message := channel.poll(), messages.Masks):
+        pass
+    return message is not None
+
+
 async def serve(folder, connection):
     channel = WorkerChannel(connection)
     scripts = msgspec.json.decode((folder / "scripts.json").read_bytes(), type=list[Script])
@@ -288,7 +295,7 @@ async def serve(folder, connection):
     saves = _Saves(script.lag if script.stage is None or script.stage == launch.stage.first else 0)
     while True:
         window = leased or await channel.receive()
-        if isinstance(window, messages.Recall):
+        if isinstance(window, messages.Recall | messages.Masks):
             continue
         if not leased:
             _append(folder / "windows", window)
@@ -305,17 +312,17 @@ async def serve(folder, connection):
             channel.send(messages.Beat())
         await anyio.sleep(script.delay / (script.beats + 1))
         sampled = [choose_token(script, window, sample) for sample in window.samples]
-        continues = window.lease > 0 and not window.stops_at(sampled) and channel.poll() is None
+        step = step_after(window, sampled, []) if window.lease and not _is_recalled(channel) else None
+        leased = step and step.window
         output = messages.StepOutput(
             sampled,
             timing=_timing(window) if window.timing else None,
             traffic=PROMPT_TRAFFIC if window.prompt else STEP_TRAFFIC,
             uses=uses,
             acknowledged=acknowledged,
-            continues=continues,
+            next_drafts=leased and [segment.drafts for segment in leased.segments],
         )
         channel.send(output)
-        leased = window.next_step(sampled) if continues else None
 
 
 if __name__ == "__main__":

@@ -152,7 +152,9 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--repeats", type=int, default=5)
     arguments, flags = parser.parse_known_args()
-    given: dict[str, Any] = {"expert_profile_save": False} | engine_options(parse_serve(flags))
+    given: dict[str, Any] = {"expert_profile_save": False, "conversation_disk_mib": 0} | engine_options(
+        parse_serve(flags)
+    )
 
     def opened(**options: Any) -> AbstractAsyncContextManager[strata.Engine]:
         return strata.Engine.open(arguments.model, **given | options)

@@ -38,10 +38,6 @@ class _Speed(NamedTuple):
     decode: float
 
 
-def _traffic(server: Server) -> Counter[str]:
-    return Counter(server.monitor()["activity"]["traffic"])
-
-
 def _time_strata(server: Server, rounds: int) -> _Speed:
     """Returns the medians of some rounds, and reports how their decode steps used each path."""
     rng, speeds, used, seconds = random.Random(0), [], Counter[str](), 0.0
@@ -50,9 +46,9 @@ def _time_strata(server: Server, rounds: int) -> _Speed:
     server.time(rng.choices(range(vocabulary), k=_PROMPT_TOKENS), _WARM_UP_STEPS, **AT_RANDOM)
     for _ in range(rounds):
         prompt = rng.choices(range(vocabulary), k=_PROMPT_TOKENS)
-        times = server.time(prompt, _TIMED_STEPS, lambda: before.append(_traffic(server)), **AT_RANDOM)
+        times = server.time(prompt, _TIMED_STEPS, lambda: before.append(server.traffic), **AT_RANDOM)
         speeds.append(_Speed(_PROMPT_TOKENS / times.first_token, _TIMED_STEPS / times.decode))
-        used += _traffic(server) - before.pop()
+        used += server.traffic - before.pop()
         seconds += times.decode
     print(f"  decode has {used['vram'] / (used['vram'] + used['ram'] + used['disk']):.1%} hits")
     if measured := re.search(r"link at ([\d.]+) GB/s while the CPU computes ([\d.]+)", server.log):
@@ -77,10 +73,12 @@ def _compare(peer: LlamaTimer, model: Path, words: list[str], rounds: int) -> No
     parser = argparse.ArgumentParser(prog="--setup", allow_abbrev=False)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--link", type=float)
-    parser.add_argument("--peer-shares", type=float, nargs="+", default=[0.25, 0.5, 0.9])
+    parser.add_argument("--peer-shares", type=float, nargs="+", default=[0, 0.25, 0.5, 0.9])
     setup, flags = parser.parse_known_args(words)
     cap = {"STRATA_CUDA_LINK_GBS": str(setup.link)} if setup.link else {}
-    with serving(model, "--device", "cuda", "--spec", 0, "--threads", setup.threads, *flags, **cap) as server:
+    with serving(
+        model, "--device", "cuda", "--spec", 0, "--threads", setup.threads, *flags, checkout=None, **cap
+    ) as server:
         print(f"{model.name} on {server.monitor()['model']['device']}, with {shlex.join(words)}")
         peer.await_loaded()
         ours = _time_strata(server, rounds)

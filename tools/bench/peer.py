@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,8 +82,10 @@ class _Contest:
                 served.append(server.time(prompt, _STEPS, temperature=0))
                 once += [self._one_shot(prompt)] if self._on_cpu else []
         once = once or [self._one_shot(prompt) for prompt in prompts]
-        for phase, name in enumerate(("prompt", "decode") if prompts else ()):
-            ratios = [http[phase] / alone[phase] for http, alone in zip(served, once, strict=True)]
+        for name, phase in (
+            (("prompt", attrgetter("first_token")), ("decode", attrgetter("decode"))) if prompts else ()
+        ):
+            ratios = [phase(http) / phase(alone) for http, alone in zip(served, once, strict=True)]
             print(f"  {name} through HTTP takes {_spread(ratios)} the time of a one-shot run")
 
     def footprint(self) -> None:

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Times(NamedTuple):
 
     first_token: float
     decode: float  # from the first token to the last
+    output: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ class Server:
         all_bytes = sum(layer.count * layer.slot_bytes for layer in layers)
         return int(all_bytes * memory["expert_slots"] // memory["experts"]) >> 20
 
+    @property
+    def traffic(self) -> Counter[str]:
+        """The totals of `ExpertTraffic` so far."""
+        return Counter(self.monitor()["activity"]["traffic"])
+
     def monitor(self) -> Any:
         with _OPENER.open(f"{self.url}/monitor", timeout=_TIMEOUT) as response:
             return json.load(response)
@@ -77,17 +84,18 @@ class Server:
             json.dumps(body | {"ignore_eos": True, "return_token_ids": True}).encode(),
             {"Content-Type": "application/json"},
         )
-        began, lines, arrivals = time.perf_counter(), [], []
+        began, lines, arrivals, output = time.perf_counter(), [], [], []
         with _OPENER.open(request, timeout=_TIMEOUT) as response:
             for line in response:
                 lines.append(line)
-                if re.search(rb'"token_ids":\[\d', line):
+                if found := re.search(rb'"token_ids":\[(\d+)', line):
                     arrivals.append(time.perf_counter())
+                    output.append(int(found[1]))
                     if len(arrivals) == 1:
                         at_first_token()
         if len(arrivals) != 1 + steps:
             sys.exit(f"the stream ended after {len(arrivals)} tokens: {lines[-4:]}")
-        return Times(arrivals[0] - began, arrivals[-1] - arrivals[0])
+        return Times(arrivals[0] - began, arrivals[-1] - arrivals[0], output)
 
 
 def output_of(*command: object, **environment: str) -> str:
@@ -102,13 +110,16 @@ def output_of(*command: object, **environment: str) -> str:
 
 
 @contextmanager
-def serving(model: Path, *flags: object, **variables: str) -> Iterator[Server]:
-    """Runs a server for the length of the block. What it learns stays out of the user's expert profiles."""
-    command = ["timeout", str(_TIMEOUT), *_PROGRAM, str(model), "--port", "0", *map(str, flags)]
+def serving(model: Path, *flags: object, checkout: Path | None = None, **variables: str) -> Iterator[Server]:
+    """Runs a server for the length of the block. What it learns and keeps stays out of the user's cache.
+
+    It runs the code of another `checkout`, if one is given.
+    """
+    command = ["timeout", str(_TIMEOUT), *_PROGRAM, str(model.absolute()), "--port", "0", *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as sink:
         began = time.monotonic()
-        environment = os.environ | {"STRATA_PROFILES": folder} | variables
-        with subprocess.Popen(command, stdout=sink, stderr=sink, env=environment) as process:
+        environment = os.environ | {"STRATA_PROFILES": folder, "STRATA_CONVERSATIONS": folder} | variables
+        with subprocess.Popen(command, stdout=sink, stderr=sink, env=environment, cwd=checkout) as process:
             try:
                 while not (found := re.search(r"ready:.*(http://[\d.:]+)/", log.read_text())):
                     if process.poll() is not None:
@@ -125,6 +136,6 @@ def time_one_shot(model: Path, prompt: Sequence[int], steps: int, *flags: object
         tokens, stats = Path(folder, "tokens"), Path(folder, "stats")
         tokens.write_text(" ".join(map(str, prompt)))
         once = "--tokens-file", tokens, "--max-new", 1 + steps, "--stats-json", stats
-        output_of(*_PROGRAM, model, *once, *flags, STRATA_PROFILES=folder)
+        output_of(*_PROGRAM, model, *once, *flags, STRATA_PROFILES=folder, STRATA_CONVERSATIONS=folder)
         report = json.loads(stats.read_text())
     return Times(report["prompt_seconds"], report["decode_seconds"])

@@ -24,6 +24,8 @@ from tools.bench.noise import Noise, constant
 MIXES = {"q2_0": "q" * 48, "iq3_s": "EdDDDDDEdDdDedEDEFEDefEDDFDFFFeEDEDFdEEDFEEEFFEG"}
 _LETTERS = {"q": "Q2_0", "d": "IQ2_S", "e": "IQ3_XXS", "f": "IQ3_S", "g": "IQ4_XS"}
 
+END_OF_TURN = 248_046  # the id that the engine takes to end a turn
+
 _NGRAM_ROWS = [200_003 + 10 * head for head in range(16)]
 _NGRAM_TABLE = "per_layer_token_embd"
 _CONSTANTS = {"ssm_a": -0.1, "ssm_dt.bias": 0.0}  # and every norm is 1
@@ -61,7 +63,11 @@ def write(
         "vocab_size": flash_next.VOCABULARY,
         "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
     }
-    write_gguf(target, "qwen4exp", keys, outputs, lambda done, total: None, {"tokenizer.ggml.model": "none"})
+    tokenizer: dict[str, str | int] = {
+        "tokenizer.ggml.model": "none",
+        "tokenizer.ggml.eos_token_id": END_OF_TURN,
+    }
+    write_gguf(target, "qwen4exp", keys, outputs, lambda done, total: None, tokenizer)
     return target
 
 

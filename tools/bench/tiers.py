@@ -1,10 +1,9 @@
-"""Measures a model under memory caps: its loading and streaming beside the disk's rate, and its memory.
+"""Measures a model under memory caps, through HTTP: its streaming beside the disk's rate, and its memory.
 
-python -m tools.bench.tiers MODEL [--prompt N] [--generate N] [flags of strata-serve]
+python -m tools.bench.tiers MODEL [--prompt N] [--generate N] [--beside CHECKOUT] [flags of strata-serve]
 """
 
 import argparse
-import asyncio
 import ctypes
 import mmap
 import os
@@ -12,16 +11,12 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-import strata
-from strata.cli.arguments import parse_serve
-from strata.cli.flags import engine_options
-from strata.cli.traffic import traffic_lines, traffic_stats
 from strata.linux.memory import map_pages
-from tools.bench.processes import family, status_bytes, vram_bytes
+from tools.bench.processes import family, status_bytes
+from tools.bench.served import AT_RANDOM, Server, Times, serving
 
 _MIB = 1 << 20
 _TRIAL_BYTES = 3 << 30
@@ -55,48 +50,27 @@ def _cached_bytes(path: Path) -> int:
     return int(np.count_nonzero(resident & 1)) * mmap.PAGESIZE
 
 
-def _held() -> str:
-    ram = sum(status_bytes(process, "VmRSS") for process in family(os.getpid()))
-    vram = vram_bytes()
-    return f"RAM {ram / _MIB:,.0f} MiB" + (f", VRAM {vram / _MIB:,.0f} MiB" if vram else "")
-
-
-async def _run(path: Path, options: dict[str, Any], prompt: int, generate: int, disk: float) -> None:
-    def beside_disk(nbytes: int, seconds: float) -> str:
-        rate = nbytes / seconds
-        return f"{nbytes / 1e9:.1f} GB at {rate / 1e9:.2f} GB/s, {rate / disk:.0%} of the disk's"
-
-    loading: list[tuple[float, int]] = []
-
-    def note(progress: strata.LoadProgress) -> None:
-        if progress.stage == "weights":
-            loading.append((time.monotonic(), progress.done))
-
-    async with strata.Engine.open(path, on_progress=note, expert_profile_save=False, **options) as engine:
-        print(engine.info.memory)
-        print(f"loading: {beside_disk(loading[-1][1], loading[-1][0] - loading[0][0])}; {_held()}")
-        ids = random.Random(0).choices(range(engine.info.vocab_size), k=prompt)
-        # At this temperature the output is random ids too.
-        events = engine.generate(ids, max_tokens=generate + 1, temperature=100, seed=0, ignore_eos=True)
-        count = 0
-        async for event in events:
-            if isinstance(event, strata.Token):
-                if count % max(1, generate // 4) == 0:
-                    print(f"after {count} decode steps: {_held()}")
-                count += 1
-        peak = sum(status_bytes(process, "VmHWM") for process in family(os.getpid()))
-    assert isinstance(event, strata.Done)
-    print(f"peak RAM {peak / _MIB:,.0f} MiB; {_cached_bytes(path) / _MIB:,.0f} MiB of the file is cached")
-    streamed = event.traffic.disk_bytes - event.decode_traffic.disk_bytes
-    stalled = event.traffic.stalled_seconds - event.decode_traffic.stalled_seconds
+def _measure(server: Server, prompt: int, steps: int, disk: float) -> Times:
+    """Times one request, and reports the server's memory and its use of the drive."""
+    before = [server.traffic]
+    ids = random.Random(0).choices(range(server.vocabulary), k=prompt)
+    times = server.time(ids, steps, lambda: before.append(server.traffic), seed=0, **AT_RANDOM)
+    memory, peak = server.monitor()["memory"], sum(status_bytes(each, "VmHWM") for each in family(server.pid))
     print(
-        f"prompt: {prompt / event.prompt_seconds:.1f} tokens/s; {beside_disk(streamed, event.prompt_seconds)}"
+        f"  {memory['experts_on_disk']:,} experts on disk only, with a context of {memory['max_context']:,}"
     )
-    print(f"  {stalled:.1f} of its {event.prompt_seconds:.1f} s waiting for experts")
-    decode_disk = beside_disk(event.decode_traffic.disk_bytes, event.decode_seconds)
-    print(f"decode: {generate / event.decode_seconds:.2f} tokens/s; {decode_disk}")
-    for line in traffic_lines(traffic_stats([event.decode_traffic], event.decode_seconds)):
-        print(f"  {line}")
+    print(f"  peak RAM {peak >> 20:,} MiB; {_cached_bytes(server.model) >> 20:,} MiB of the file is cached")
+    for name, tokens, seconds, traffic, waits in (
+        ("prompt", prompt, times.first_token, before[1] - before[0], "stalled_seconds"),
+        ("decode", steps, times.decode, server.traffic - before[1], "disk_seconds"),
+    ):
+        rate, chosen = traffic["disk_bytes"] / seconds, traffic["vram"] + traffic["ram"] + traffic["disk"]
+        print(
+            f"  {name}: {tokens / seconds:.1f} tokens/s, with {traffic['disk'] / max(chosen, 1):.0%} of the "
+            f"chosen experts on disk. The drive gives {rate / 1e9:.2f} GB/s, {rate / disk:.0%} of its rate, "
+            f"and is waited for during {traffic[waits] / seconds:.0%} of the time"
+        )
+    return times
 
 
 def main() -> None:
@@ -104,15 +78,23 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--generate", type=int, default=256)
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="another version, to time likewise")
     arguments, flags = parser.parse_known_args()
-    path, options = arguments.model, engine_options(parse_serve(flags))
+    path = arguments.model
     with path.open("rb") as file:
         os.fsync(file)
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     rates = [_disk_rate(path, *trial, index) for index, trial in enumerate(_TRIALS)]
     for (threads, size), rate in zip(_TRIALS, rates, strict=True):
         print(f"O_DIRECT, {threads} reads of {size // _MIB} MiB at once: {rate / 1e9:.2f} GB/s")
-    asyncio.run(_run(path, options, arguments.prompt, arguments.generate, max(rates)))
+    runs = []
+    for checkout in dict.fromkeys([None, arguments.beside]):
+        with serving(path, *flags, checkout=checkout) as server:
+            print(f"{checkout or 'This version'}, ready after {server.ready_seconds:.0f} s", flush=True)
+            runs.append(_measure(server, arguments.prompt, arguments.generate, max(rates)))
+    ours, *others = runs
+    for other in others:
+        print(f"prompt {other.first_token / ours.first_token:.2f}x, decode {other.decode / ours.decode:.2f}x")
 
 
 if __name__ == "__main__":

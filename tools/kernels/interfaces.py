@@ -12,7 +12,7 @@ FLAGS = (
 )
 
 _FIRST_DRIVER_CONSTANT = 100  # ids from here on are set by the driver, as ISA is in target_cpu.h
-_SHARED_STRUCTS = ("Row", "Job", "Scored", "Pick", "Choice")  # those that the host lays out or reads
+_SHARED_STRUCTS = ("Row", "Job", "Scored", "Pick", "Choice", "Chain")  # those that the host lays out or reads
 _ORDER = ("out", "in", "value")  # of a kernel's arguments
 
 

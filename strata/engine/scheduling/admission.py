@@ -33,7 +33,7 @@ class Admission:
 
         That waits for a preemption to end, and for the last save of a conversation that it continues.
         """
-        if not self.waiting or self.waiting[0] is self._refused or not self._cache.has_free_sequence:
+        if not self.waiting or self.waiting[0] is self._refused or not self._cache.sequences.has_free:
             return False
         return not any(
             other.phase is RequestPhase.PREEMPTING
@@ -62,7 +62,8 @@ class Admission:
     def update(self) -> list[RequestState]:
         """Releases, preempts, saves and admits requests before a window is planned, and returns `running`.
 
-        Afterwards each of those has a page for its next token, or waits for another's release.
+        Afterwards each of those has a page for its next token, or waits for another's release. One that waits
+        for room for a checkpoint is left out.
         """
         while True:
             running = self.running
@@ -72,16 +73,16 @@ class Admission:
             if not short or len(running) < len(self.admitted):
                 break
             running[-1].move_to(RequestPhase.PREEMPTING)
+        held_up = []
         for request in running:
             # A prompt's save can queue behind its chunks. Where a decode step ends is known only afterwards.
-            if self._cache.is_save_due(request) and (
-                request.scheduled <= len(request.prompt) or not self._is_busy(request)
-            ):
-                self._cache.save(request)
+            may_save = request.scheduled <= len(request.prompt) or not self._is_busy(request)
+            is_late = may_save and self._cache.is_save_due(request) and not self._cache.save(request)
+            if is_late and self._cache.is_at_cut(request):
+                held_up.append(request)
         while self.may_admit:
             self._try_to_admit(self.waiting[0])
-            running = self.running
-        return running
+        return [request for request in self.running if request not in held_up]
 
     def requeue_all(self) -> None:
         """Takes every request off a device whose state is gone. Those that have not ended wait again."""
@@ -101,10 +102,10 @@ class Admission:
     def _release_drained(self) -> None:
         """Saves each preempted or ended request once its windows are done, and after that releases it."""
         for request in self.admitted.copy():
-            if request.phase is not RequestPhase.RUNNING and not self._is_busy(request):
-                self._cache.save(request)
-                if not self._is_busy(request):
-                    self._release(request)
+            if request.phase is RequestPhase.RUNNING or self._is_busy(request):
+                continue
+            if self._cache.save(request) and not self._is_busy(request):
+                self._release(request)
 
     def _try_to_admit(self, request: RequestState) -> None:
         self._cache.open_entry(request)

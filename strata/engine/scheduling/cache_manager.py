@@ -13,7 +13,8 @@ from strata.engine.scheduling.prefix_cache import (
     SavedPage,
     pages_for,
 )
-from strata.engine.scheduling.request_state import RequestState
+from strata.engine.scheduling.request_state import RequestPhase, RequestState
+from strata.engine.scheduling.sequences import SequencePool
 from strata.worker.messages import PAGE_TOKENS, Transfer
 
 _SYSTEM_TOKENS = 256  # a first turn this long is worth a checkpoint, for other conversations to start from
@@ -29,7 +30,7 @@ class SaveIntervals(NamedTuple):
 class PagePool:
     """Counts the users of each page of the device's KV cache.
 
-    A full page that has been saved may be shared, and keeps its contents until its room is needed.
+    A page that has been saved may be shared if it is full, and keeps its contents until its room is needed.
     """
 
     def __init__(self, count: int) -> None:
@@ -99,6 +100,7 @@ class _PageTable:
     saved_to: int  # the tokens that are in the prefix cache, or on their way there
     save_tried_at: int  # the same, had the prefix cache always had room
     pages_sent: int = 0  # how many of `pages` the worker has been told of
+    last_saved: tuple[int, SavedPage] | None = None  # the index of a page that was saved partly filled
 
 
 class _PendingTransfer(NamedTuple):
@@ -106,6 +108,7 @@ class _PendingTransfer(NamedTuple):
 
     request: RequestState
     reservation: Reservation | None  # of a save; None for a restore
+    spare: int | None = None  # the sequence that it has taken for a copy of the state
 
 
 class CacheManager:
@@ -120,7 +123,7 @@ class CacheManager:
     ) -> None:
         self.pool = PagePool(pages)
         self.prefix_cache = prefix_cache
-        self._sequences = sequences
+        self.sequences = SequencePool(sequences)
         self._intervals = intervals
         self._tables: dict[RequestState, _PageTable] = {}
         self._entries: dict[RequestState, CacheEntry] = {}  # an entry outlasts preemptions and faults
@@ -138,8 +141,9 @@ class CacheManager:
         return 1 - self.pool.available / self.pool.count
 
     @property
-    def has_free_sequence(self) -> bool:
-        return len(self._tables) < self._sequences
+    def spare_tokens(self) -> int:
+        """The positions of the pages that no admitted request holds."""
+        return self.pool.available * PAGE_TOKENS
 
     def sequence_of(self, request: RequestState) -> int:
         return self._tables[request].sequence
@@ -165,22 +169,30 @@ class CacheManager:
             return None
         # The pages that are still on the device are claimed first, or taking the others might evict them.
         present = {at: self.pool.share(saved.page) for at, saved in enumerate(full) if saved.page is not None}
+        # So is that one, if it has no user. Its cells will change, so it no longer stands for the saved page.
+        for at, saved in enumerate(entry.pages[len(full) :], len(full)):
+            if saved.page is not None and not self.pool.is_used(saved.page):
+                present[at] = self.pool.share(saved.page)
+                self.pool.forget(saved)
         pages = [present[at] if at in present else self.pool.take() for at in range(len(entry.pages))]
         absent = [at for at in range(len(pages)) if at not in present]
         for at in absent:
             if at < len(full):
                 self.pool.remember(pages[at], full[at])
-        sequence = min(set(range(self._sequences)) - {table.sequence for table in self._tables.values()})
+        checkpoint = entry.checkpoints[-1] if entry.checkpoints else None
+        holder = self.sequences.holding(checkpoint)
+        sequence = self.sequences.take(holder)
         self._tables[request] = _PageTable(sequence, pages, saved_to=length, save_tried_at=length)
         self.extend(request, len(request.tokens))
-        if length:
+        if absent or (checkpoint and holder is None):
             self._start_transfer(
                 request,
                 None,
                 position=length,
                 pages=[pages[at] for at in absent],
                 page_units=[entry.pages[at].units[0] for at in absent],
-                state_units=entry.checkpoints[-1].units if entry.checkpoints else [],
+                state_units=checkpoint.units if checkpoint else [],
+                state_in=holder,
             )
         return length
 
@@ -191,6 +203,13 @@ class CacheManager:
             pages.append(self.pool.take())
         return min(end, len(pages) * PAGE_TOKENS)
 
+    def trim(self, request: RequestState) -> None:
+        """Takes back the pages that a lease has left unused."""
+        table, needed = self._tables[request], pages_for(len(request.tokens))
+        self.pool.give_back(table.pages[needed:])
+        del table.pages[needed:]
+        table.pages_sent = min(table.pages_sent, needed)
+
     def take_table_update(self, request: RequestState) -> tuple[int, list[int]]:
         """Returns the first entry of the page table that the worker lacks, and the pages from there on."""
         table = self._tables[request]
@@ -199,14 +218,24 @@ class CacheManager:
 
     def release(self, request: RequestState) -> None:
         """Takes back the sequence and the pages of a request with nothing in flight."""
-        self.pool.give_back(self._tables.pop(request).pages)
+        table, entry = self._tables.pop(request), self._entries.get(request)
+        if table.last_saved and table.last_saved[1].holders:
+            at, saved = table.last_saved
+            self.pool.remember(table.pages[at], saved)
+        self.pool.give_back(table.pages)
+        last = entry.checkpoints[-1] if entry and entry.checkpoints else None
+        self.sequences.give_back(
+            table.sequence, last if last and last.position == request.scheduled else None
+        )
         assert self._tables or self.pool.available == self.pool.count, "a page was lost or freed twice"
 
     def lose_device(self) -> None:
         """Gives up every pending transfer and forgets what the pages hold, since the workers are gone."""
-        for _, reservation in self._pending.values():
+        for _, reservation, spare in self._pending.values():
             if reservation and self.prefix_cache:
                 self.prefix_cache.abandon(reservation)
+            if spare is not None:
+                self.sequences.give_back(spare)
         self._pending, self._outbox = {}, []
         self.pool.forget_all()
 
@@ -215,6 +244,7 @@ class CacheManager:
         assert not self._tables, "a request still has pages of the old pool"
         self.pool.forget_all()
         self.pool = PagePool(pages)
+        self.sequences.forget_states()
 
     # Entries in the prefix cache
 
@@ -235,6 +265,7 @@ class CacheManager:
         entry = self.prefix_cache.open(request.tokens, replaced_at, most, request.cache_salt)
         self._entries[request] = entry
         request.credit_cached(len(entry.tokens))
+        self.prefix_cache.expect(entry, length)
         if self.prefix_cache.state_units and turns:
             wanted = {turns[0], turns[-1]} if turns[0] >= _SYSTEM_TOKENS else {turns[-1]}
             entry.cuts = sorted(at for at in wanted if at >= len(entry.tokens) + LEAST_TOKENS)
@@ -260,7 +291,15 @@ class CacheManager:
         entry = self._entries.get(earlier)
         if entry is None or not request.cache_prompt or request.cache_salt != entry.salt:
             return False
-        return request.tokens.shared(earlier.tokens) > max(len(entry.tokens), LEAST_TOKENS - 1)
+        shared, saved = request.tokens.shared(earlier.tokens), max(len(entry.tokens), LEAST_TOKENS - 1)
+        if not (self.prefix_cache and self.prefix_cache.state_units):
+            return shared > saved
+        saves = [
+            each.reservation.position
+            for each in self._pending.values()
+            if each.request is earlier and each.reservation
+        ]
+        return any(saved < position <= shared for position in (*saves, earlier.scheduled))
 
     # Saves and restores
 
@@ -283,21 +322,30 @@ class CacheManager:
         interval = self._intervals.prompt if position < len(request.prompt) else self._intervals.decode
         return position in entry.cuts or position - table.save_tried_at >= interval
 
-    def steps_in_hand(self, request: RequestState) -> int:
-        """Returns how many further tokens a decoding request can compute before it needs a page or a save."""
-        end = self.capacity(request)
-        if request in self._entries:
-            end = min(end, self._tables[request].save_tried_at + self._intervals.decode)
-        return max(end - request.scheduled, 0)
+    def next_save(self, request: RequestState) -> int | None:
+        """Returns the position at which a decoding request's next save is due, if it is saved at all."""
+        return (
+            self._tables[request].save_tried_at + self._intervals.decode if request in self._entries else None
+        )
 
-    def save(self, request: RequestState) -> None:
-        """Starts saving the request as far as it is scheduled, if that adds something and there is room."""
+    def save(self, request: RequestState) -> bool:
+        """Starts saving the request as far as it is scheduled, if that adds something and there is room.
+
+        Returns False if that is to be tried again, once another conversation has reached the disk.
+        """
         entry, table, end = self._entries.get(request), self._tables[request], request.scheduled
         if not self.prefix_cache or entry is None or end <= table.save_tried_at or end < LEAST_TOKENS:
-            return
+            return True
+        reservation = self.prefix_cache.reserve(entry, table.saved_to, end)
+        if not reservation and self.prefix_cache.awaits_room:
+            return False
         table.save_tried_at = end
-        if reservation := self.prefix_cache.reserve(entry, table.saved_to, end):
+        if reservation:
             table.saved_to = end
+            # A state that rests on the device need not leave before the next window.
+            is_idle, spare = request.phase is not RequestPhase.RUNNING, None
+            if reservation.checkpoints and not is_idle and self.sequences.has_free:
+                spare = self.sequences.take()
             self._start_transfer(
                 request,
                 reservation,
@@ -305,7 +353,13 @@ class CacheManager:
                 pages=table.pages[reservation.first_page : pages_for(end)],
                 page_units=[saved.units[0] for saved in reservation.pages],
                 state_units=[unit for checkpoint in reservation.checkpoints for unit in checkpoint.units],
+                state_in=table.sequence if is_idle else spare,
             )
+        return True
+
+    def is_at_cut(self, request: RequestState) -> bool:
+        """Says whether the request's last chunk has ended where it has, for the sake of a checkpoint."""
+        return request in self._entries and request.scheduled in self._entries[request].cuts
 
     def take_transfers(self) -> list[Transfer]:
         """Returns the transfers that must go with the next window."""
@@ -314,12 +368,16 @@ class CacheManager:
 
     def acknowledge(self, transfer_id: int) -> None:
         """Ends a pending transfer. A save counts only from now on."""
-        request, reservation = self._pending.pop(transfer_id)
+        request, reservation, spare = self._pending.pop(transfer_id)
         if reservation and self.prefix_cache:
             self.prefix_cache.confirm(reservation, request.tokens)
-            pages = self._tables[request].pages
-            for at in range(reservation.first_page, reservation.position // PAGE_TOKENS):
-                self.pool.remember(pages[at], reservation.entry.pages[at])
+            table, saved = self._tables[request], reservation.entry.pages
+            full = reservation.position // PAGE_TOKENS
+            for at in range(reservation.first_page, full):
+                self.pool.remember(table.pages[at], saved[at])
+            table.last_saved = (full, saved[full]) if len(saved) > full else None
+            if spare is not None:
+                self.sequences.give_back(spare, *reservation.checkpoints)
 
     def _start_transfer(
         self,
@@ -330,6 +388,7 @@ class CacheManager:
         pages: list[int],
         page_units: list[int],
         state_units: list[int],
+        state_in: int | None,
     ) -> None:
         """Queues a save into `reservation`, or without one a restore."""
         transfer = Transfer(
@@ -340,6 +399,8 @@ class CacheManager:
             pages=pages,
             page_units=page_units,
             state_units=state_units,
+            state_in=state_in,
         )
-        self._pending[transfer.id] = _PendingTransfer(request, reservation)
+        spare = None if state_in == transfer.sequence else state_in
+        self._pending[transfer.id] = _PendingTransfer(request, reservation, spare)
         self._outbox.append(transfer)

@@ -48,6 +48,7 @@ class CacheEntry:
     replaced_at: int = 0  # an entry that shares so many tokens with this one is its next turn
     salt: bytes = b""
     cuts: list[int] = field(default_factory=list)  # where its prompt's chunks end for a checkpoint, rising
+    replaces: "CacheEntry | None" = None  # while it is open, the parked one whose next turn it is
 
     @property
     def parts(self) -> list[SavedPage | Checkpoint]:
@@ -73,6 +74,11 @@ class PrefixCache:
         self.state_units = state_units  # of a checkpoint; 0 for a model with attention alone
         self.parked: list[CacheEntry] = []  # the least recently used first
         self.on_free: Callable[[SavedPage], None] = lambda page: None
+        # These are told of an entry just before it goes: for lack of room, or because it may be wrong.
+        self.on_leave: Callable[[CacheEntry], None] = lambda entry: None
+        self.on_distrust: Callable[[CacheEntry], None] = lambda entry: None
+        self.waits_for_held = True  # whether those are expected to be let go soon
+        self._held: list[CacheEntry] = []  # on their way to or from the disk
         self._most_parked = most_parked
         self._open: list[CacheEntry] = []
         self._untouched = 0  # the first unit never used. The system has given memory only for those before it
@@ -82,13 +88,27 @@ class PrefixCache:
     def free_units(self) -> int:
         return self.units - self._untouched + len(self._free)
 
+    @property
+    def entries(self) -> list[CacheEntry]:
+        """Each conversation's latest entry, the most recently used first."""
+        return [*self._open, *(each for each in reversed(self.parked) if not self._is_replaced(each))]
+
+    @property
+    def awaits_room(self) -> bool:
+        """Whether memory that could not be had is about to come free."""
+        return self.waits_for_held and bool(self._held)
+
+    def reusable(self, prompt: Tokens, most: int, salt: bytes) -> int:
+        """Returns how many of a prompt's tokens `open` would find."""
+        return self._longest(prompt, most, salt)[1]
+
     def open(self, prompt: Tokens, replaced_at: int, most: int, salt: bytes) -> CacheEntry:
         """Returns a request's new entry, with up to `most` tokens of its prompt that another has saved."""
-        candidates = [each for each in self._open + self.parked[::-1] if each.salt == salt]
-        lengths = {each: self._reusable(each, prompt, most) for each in candidates}
-        parent = max(lengths, key=lengths.__getitem__, default=None)
+        parent, length = self._longest(prompt, most, salt)
         child = CacheEntry(replaced_at=replaced_at, salt=salt)
-        if parent and (length := lengths[parent]) >= LEAST_TOKENS:
+        if parent and length >= LEAST_TOKENS:
+            if parent.tokens.shared(prompt) >= min(parent.replaced_at, len(parent.tokens)):
+                child.replaces = parent
             child.tokens = prompt.first(length)
             child.pages = parent.pages[: pages_for(length)]
             child.checkpoints = [each for each in parent.checkpoints if each.position <= length]
@@ -107,6 +127,10 @@ class PrefixCache:
         checkpoints = [Checkpoint(self._take(self.state_units), end)] if self.state_units else []
         return Reservation(entry, end, first, [SavedPage(self._take(1)) for _ in range(count)], checkpoints)
 
+    def expect(self, entry: CacheEntry, tokens: int) -> None:
+        """Starts to make room for an entry that will save so many tokens, since the disk takes a while."""
+        self._make_room(pages_for(tokens) - len(entry.pages) + self.state_units, CacheEntry())
+
     def confirm(self, reservation: Reservation, tokens: Tokens) -> None:
         """Adds a finished save to its entry. `tokens` are its request's."""
         entry = reservation.entry
@@ -124,6 +148,7 @@ class PrefixCache:
     def close(self, entry: CacheEntry) -> None:
         """Parks the entry of a finished request in place of its earlier turns, unless it adds nothing."""
         self._open.remove(entry)
+        entry.replaces = None
         others = [other for other in self.parked if other.salt == entry.salt]
         shared = {other: other.tokens.shared(entry.tokens) for other in others}
         positions = {checkpoint.position for checkpoint in entry.checkpoints}
@@ -139,11 +164,47 @@ class PrefixCache:
                 self._evict(other)
         self.parked.append(entry)
         if len(self.parked) > self._most_parked:
-            self._evict(self.parked[0])
+            self._retire(self.parked[0])
+
+    def hold(self, entry: CacheEntry) -> CacheEntry:
+        """Returns a copy of an entry, whose memory stays as it is until `let_go`."""
+        held = CacheEntry(
+            entry.tokens, entry.pages.copy(), entry.checkpoints.copy(), entry.replaced_at, entry.salt
+        )
+        for part in held.parts:
+            part.holders += 1
+        self._held.append(held)
+        return held
+
+    def hold_empty(self, length: int, checkpoints: list[int], salt: bytes) -> CacheEntry | None:
+        """Returns an entry that has memory for so many tokens until `let_go`, or None for lack of room."""
+        entry = CacheEntry(replaced_at=length, salt=salt)
+        if not self._make_room(pages_for(length) + len(checkpoints) * self.state_units, entry):
+            return None
+        entry.pages = [SavedPage(self._take(1)) for _ in range(pages_for(length))]
+        entry.checkpoints = [Checkpoint(self._take(self.state_units), at) for at in checkpoints]
+        self._held.append(entry)
+        return entry
+
+    def park(self, held: CacheEntry, tokens: Tokens) -> None:
+        """Parks a conversation whose memory, from `hold_empty`, has been filled for these tokens."""
+        entry = self.hold(held)
+        entry.tokens = tokens
+        self._open.append(self._held.pop())
+        self.close(entry)
+
+    def let_go(self, held: CacheEntry) -> None:
+        self._held.remove(held)
+        held.tokens = Tokens()
+        self._release(held.parts)
 
     def distrust(self, entry: CacheEntry) -> None:
         """Empties an open entry, and evicts every parked one that shares a part with it."""
+        self.on_distrust(entry)
         parts = set(entry.parts)
+        for held in self._held:
+            if not parts.isdisjoint(held.parts):
+                held.tokens = Tokens()
         for other in [other for other in self.parked if not parts.isdisjoint(other.parts)]:
             self._evict(other)
         self._release(parts)
@@ -155,6 +216,16 @@ class PrefixCache:
             self.distrust(entry)
         while self.parked:
             self._evict(self.parked[0])
+        for held in self._held:
+            held.tokens = Tokens()
+
+    def _longest(self, prompt: Tokens, most: int, salt: bytes) -> tuple[CacheEntry | None, int]:
+        """Returns the entry that can restore the most of a prompt, and how much."""
+        candidates = (
+            each for each in (*self._open, *reversed(self.parked), *self._held) if each.salt == salt
+        )
+        found = ((each, self._reusable(each, prompt, most)) for each in candidates)
+        return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def _reusable(self, entry: CacheEntry, prompt: Tokens, most: int) -> int:
         """Returns how many of the prompt's tokens the entry can restore. A state needs a checkpoint."""
@@ -164,14 +235,17 @@ class PrefixCache:
         return max((each.position for each in entry.checkpoints if each.position <= length), default=0)
 
     def _make_room(self, units: int, own: CacheEntry) -> bool:
-        """Evicts until `units` are free and says whether they are. It evicts nothing for a hopeless wish."""
+        """Evicts until `units` are free and says whether they are. It evicts nothing for a hopeless wish.
+
+        It stops at an entry that is held for the disk, and the caller may then wait, as `awaits_room` says.
+        """
         if units > self.free_units:
             needed = {part for each in self._open for part in each.parts} - set(own.checkpoints[:-1])
             if units > self.units - sum(len(part.units) for part in needed):
                 return False
-        while units > self.free_units and self.parked:
-            self._evict(self.parked[0])
-        while units > self.free_units and len(own.checkpoints) > 1:
+        while units > self.free_units and self.parked and not self.awaits_room:
+            self._retire(self.parked[0])
+        while units > self.free_units and len(own.checkpoints) > 1 and not self.awaits_room:
             self._thin(own)
         return units <= self.free_units
 
@@ -189,6 +263,14 @@ class PrefixCache:
         if entry in self.parked:
             self.parked.remove(entry)
             self.parked.append(entry)
+
+    def _is_replaced(self, entry: CacheEntry) -> bool:
+        return any(each.replaces is entry for each in self._open)
+
+    def _retire(self, entry: CacheEntry) -> None:
+        if not self._is_replaced(entry):
+            self.on_leave(entry)
+        self._evict(entry)
 
     def _evict(self, entry: CacheEntry) -> None:
         self.parked.remove(entry)

@@ -46,11 +46,16 @@ class Tokens:
 
     def __init__(self, ids: Sequence[int] = (), media: tuple[MediaItem, ...] = ()) -> None:
         self._data = bytearray()
-        self._media = media
+        self.media = media
         self.extend(ids)
 
     def __len__(self) -> int:
         return len(self._data) // _ID_BYTES
+
+    @property
+    def packed(self) -> bytes:
+        """The ids, as uint32."""
+        return bytes(self._data)
 
     def extend(self, ids: Sequence[int]) -> None:
         self._data += struct.pack(f"{len(ids)}I", *ids)
@@ -61,14 +66,14 @@ class Tokens:
 
     def first(self, count: int) -> "Tokens":
         """Returns a copy of the first `count` positions, with the media items that begin among them."""
-        prefix = Tokens(media=tuple(item for item in self._media if item.start < count))
+        prefix = Tokens(media=tuple(item for item in self.media if item.start < count))
         prefix._data = self._data[: _ID_BYTES * count]
         return prefix
 
     def shared(self, other: "Tokens") -> int:
         """Returns the length of the common prefix, which ends at the first id or media item that differs."""
         low, high = 0, min(len(self), len(other))
-        for mine, theirs in zip_longest(self._media, other._media):
+        for mine, theirs in zip_longest(self.media, other.media):
             if mine != theirs:
                 high = min(high, *(item.start for item in (mine, theirs) if item))
                 break

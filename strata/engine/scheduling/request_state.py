@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from strata.engine.scheduling.prompt import Prompt, Tokens
+from strata.worker.draft_policy import Chain
 from strata.worker.messages import SampledToken, Sampler, Timing
 
 FinishReason = Literal["stop", "length"]
@@ -46,13 +47,6 @@ TRANSITIONS = {
     },
     RequestPhase.FINISHED: set(),
 }
-
-
-class Guess(NamedTuple):
-    """A token that a drafter expects."""
-
-    token: int
-    kind: int  # guesses of one kind are right equally often
 
 
 class GrammarMatcher(Protocol):
@@ -101,7 +95,7 @@ class RequestState:
     steps_in_flight: int = field(default=0, init=False)  # chunks and decode steps that await their answer
 
     # Speculation. `Drafts` keeps `chains` up to date: each drafter's guesses at what follows `tokens`.
-    chains: list[list[Guess]] = field(default_factory=list, init=False)
+    chains: list[Chain] = field(default_factory=list, init=False)
     proposed: int = field(default=0, init=False)
     accepted: int = field(default=0, init=False)
 

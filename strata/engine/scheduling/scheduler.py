@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from strata.engine.scheduling import leasing
 from strata.engine.scheduling.admission import Admission
 from strata.engine.scheduling.cache_manager import CacheManager, SaveIntervals
+from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
 from strata.engine.scheduling.drafts import Drafts
 from strata.engine.scheduling.prefix_cache import PrefixCache
 from strata.engine.scheduling.request_state import RequestPhase, RequestState, RequestUpdate
@@ -15,6 +17,8 @@ from strata.worker.chunks import ChunkCosts
 from strata.worker.messages import (
     LOOK_BACK,
     MAX_DECODE_ROWS,
+    Lease,
+    Masks,
     Ready,
     SampledToken,
     Sampler,
@@ -25,6 +29,7 @@ from strata.worker.messages import (
 )
 
 DECODE_SHARE = 0.25  # of a chunk's time, for which the other requests decode before the next chunk
+_FOLLOW_TOKENS = 32  # of output, between two looks at the language of the draft vocabulary
 
 
 @dataclass(slots=True)
@@ -33,7 +38,8 @@ class _Flight:
 
     requests: list[RequestState]  # one for each of its segments
     involved: list[RequestState]  # those that a fault in it counts against
-    is_leased: bool = False  # whether the worker may go on with further steps of it
+    lease: Lease | None = None  # on which the worker may go on with further steps of it
+    step: Window | None = None  # of that lease, which the worker has begun
 
 
 class Scheduler:
@@ -41,6 +47,7 @@ class Scheduler:
 
     Its owner calls `plan`, sends the window, and passes each answer to `record`, in the order of planning.
     A window has one answer, or with a lease one for each step, until an answer does not say `continues`.
+    After one that does, the owner sends what `masks` returns, and recalls the lease if it `wants_recall`.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class Scheduler:
         prefix_cache: PrefixCache | None = None,
         *,
         save_intervals: SaveIntervals = SaveIntervals(),  # noqa: B008
+        vocabulary: DraftVocabulary | None = None,
     ) -> None:
         self.ready = ready  # of the latest workers
         self.cache = CacheManager(sequences, ready.pages, prefix_cache, save_intervals)
@@ -58,6 +66,8 @@ class Scheduler:
         self.retries = RetryPolicy()
         self._chunks = _chunks_of(ready)
         self._drafts = drafts or Drafts(1)
+        self._vocabulary = vocabulary
+        self._followed: dict[RequestState, int] = {}  # the lengths of the texts that it was last chosen for
         self._flights: deque[_Flight] = deque()
         # For each request that waits for a chunk, how many others have had since. -1 just after its own.
         self._passed_over: dict[RequestState, int] = {}
@@ -74,7 +84,7 @@ class Scheduler:
 
     def plan(self) -> Window | None:
         """Returns the next window, or None if no work can start before a window in flight ends."""
-        if self._flights and self._flights[-1].is_leased:
+        if self._flights and self._flights[-1].lease:
             return None
         running = self.admission.update()
         # After a fault, those that had a part in it run alone, as do transfers, until the cause is clear.
@@ -96,8 +106,9 @@ class Scheduler:
         return None
 
     def record(self, window: Window, output: StepOutput, seconds: float = 0.0) -> list[RequestUpdate]:
-        """Commits an answer to the oldest window in flight, which took so many seconds to come."""
-        requests = self._flights[0].requests
+        """Commits an answer to the oldest window in flight, or to its step, which took so long to come."""
+        flight = self._flights[0]
+        requests = flight.requests
         for transfer_id in output.acknowledged:
             self.cache.acknowledge(transfer_id)
         if window.prompt:
@@ -106,25 +117,45 @@ class Scheduler:
             updates = [self._commit(requests[0], window, 0, output, output.sampled[scored:], scored)]
         else:
             self._owed_seconds -= seconds
-            if output.leased_seconds or (requests and not window.transfers):
-                self._time_drafts(window, output, output.leased_seconds or seconds)
+            if requests:
+                rounds = min((segment.ahead for segment in window.segments if segment.ahead), default=0)
+                rows = sum(len(segment.tokens) for segment in window.segments)
+                self._drafts.costs.note(rows, rounds, output.seconds, output.miss_seconds)
             updates = [
                 self._commit(requests[index], window, index, output, accepted)
                 for index, accepted in enumerate(window.accepted(output.sampled))
             ]
-        if output.continues:
+        if output.next_drafts is not None:
+            flight.step = window.next_step(window.accepted_ids(output.sampled), output.next_drafts)
             for request in requests:
                 request.schedule(1)
         else:
-            self._flights.popleft()
+            self._land(self._flights.popleft())
         return updates
+
+    def masks(self) -> Masks | None:
+        """Returns the masks of the step that a worker has just begun, if it waits for them."""
+        flight = self._flights[0]
+        if not (flight.step and flight.lease and flight.lease.masked):
+            return None
+        masks: list[bytes | None] = []
+        for request, segment in zip(flight.requests, flight.step.segments, strict=True):
+            own = request.masks(segment.drafts)
+            masks += own + [None] * (len(segment.tokens) - len(own))  # no row after a forbidden draft counts
+        return Masks(masks)
 
     @property
     def wants_recall(self) -> bool:
         """Whether a worker holds a lease whose further steps are no longer the best use of the device."""
-        if not self._flights or not self._flights[-1].is_leased:
+        if not self._flights or not (flight := self._flights[-1]).lease:
             return False
-        return not self._is_steady(self._flights[-1].requests)
+        if not self._is_steady(flight.requests) or (
+            flight.lease.spare is not None and self.admission.waiting
+        ):
+            return True
+        return flight.step is not None and leasing.has_better_terms(
+            flight.step, flight.requests, self._drafts
+        )
 
     def rewind(self) -> list[RequestState]:
         """Sends every request back to what was last saved of it, since the device's state is gone.
@@ -132,7 +163,8 @@ class Scheduler:
         Returns those that are blamed for that, because they had a part in the windows in flight.
         """
         blamed = self.retries.blame([request for flight in self._flights for request in flight.involved])
-        self._flights.clear()
+        while self._flights:
+            self._land(self._flights.popleft())
         self.admission.requeue_all()
         for request in blamed:
             if self.retries.distrusts_cache(request):
@@ -145,6 +177,9 @@ class Scheduler:
         # Other costs could choose other chunks, and a prompt that is computed again would get other bits.
         self._chunks = replace(self._chunks, most_rows=_chunks_of(ready).most_rows)
         self.cache.resize(ready.pages)
+        if self._vocabulary:
+            self._vocabulary.reset()
+            self._followed = {}
 
     def clear_prefix_cache(self) -> None:
         """Forgets all that is saved, so that every request starts from nothing. `rewind` must come first."""
@@ -154,18 +189,15 @@ class Scheduler:
             self.cache.prefix_cache.clear()
 
     def _launch(self, window: Window, requests: list[RequestState]) -> Window:
-        """Counts a window as in flight, and returns it with the waiting transfers and its lease."""
+        """Counts a window as in flight, and returns it with the waiting transfers."""
         for request, segment in zip(requests, window.segments, strict=True):
             request.schedule(len(segment.tokens) - segment.drafted)
-        lease, closing = 0, False
-        if not window.prompt:
-            lease = self._lease(window, requests)
-            closing = any(
-                request.remaining <= 1 + segment.drafted + lease
-                for request, segment in zip(requests, window.segments, strict=True)
-            )
-        self._flights.append(_Flight(requests, requests or self.cache.transferring, is_leased=lease > 0))
-        return replace(window, transfers=self.cache.take_transfers(), lease=lease, closing=closing)
+        self._flights.append(_Flight(requests, requests or self.cache.transferring, window.lease))
+        return replace(window, transfers=self.cache.take_transfers())
+
+    def _land(self, flight: _Flight) -> None:
+        if flight.lease:
+            leasing.end(flight.lease, flight.requests, self.cache)
 
     def _commit(
         self,
@@ -189,7 +221,7 @@ class Scheduler:
         if reason:
             self.admission.finish(request)
         elif ids:
-            self._drafts.advance(request, ids, output.drafts[index] if output.drafts else [])
+            self._drafts.advance(request, ids, output.guesses[index] if output.guesses else [])
         return RequestUpdate(request, window.prompt, output.sampled[:scored], generated, reason)
 
     def _segment(
@@ -263,10 +295,16 @@ class Scheduler:
             most_drafts.append(request.remaining - 1 if may_draft else 0)
         chosen = self._drafts.choose(requests, most_drafts, MAX_DECODE_ROWS - spare, spare)
 
+        lease = None
+        is_current = all(request.scheduled + 1 == len(request.tokens) for request in requests)
+        if self.ready.runs_ahead and is_current and self._is_steady(requests):
+            lease = leasing.grant(requests, self.cache, self._drafts)
+
         segments, samples, rows = [], [], 0
         for request, tokens, drafts, most in zip(requests, known, chosen, most_drafts, strict=True):
             length = len(request.tokens)
             depth = self._drafts.depth(request, len(requests), MAX_DECODE_ROWS - len(requests))
+            depth = depth or int(self._drafts.is_probe_due(request) and 2 * len(requests) <= MAX_DECODE_ROWS)
             # Drafts, and the draft layer's next guesses after them, need pages too.
             room = max(0, self.cache.extend(request, length + min(len(drafts) + depth, most)) - length)
             ahead = max(room - len(drafts), 0)
@@ -281,41 +319,33 @@ class Scheduler:
             segments=segments,
             samples=samples,
             timing=next((request.timing for request in requests if request.timing), None),
+            lease=lease,
             stop_ids=frozenset().union(*(request.stop_ids for request in requests)),
-        )
-
-    def _lease(self, window: Window, requests: list[RequestState]) -> int:
-        """Returns how many further steps of a scheduled decode window the worker may run unasked.
-
-        They end before a request needs the engine: for a page, a save, a guess or the end of its output.
-        """
-        if not self.ready.runs_ahead or not requests or len(window.samples) != len(requests):
-            return 0
-        if any(len(segment.tokens) > 1 or segment.ahead for segment in window.segments):
-            return 0
-        if any(request.grammar for request in requests) or not self._is_steady(requests):
-            return 0
-        return min(
-            min(
-                request.remaining - 1, self.cache.steps_in_hand(request), self._drafts.steps_to_probe(request)
-            )
-            for request in requests
+            closing=any(map(_may_end, requests, segments, lease.ends if lease else [0] * len(requests))),
+            vocabulary=self._follow_language(requests) if any(segment.ahead for segment in segments) else b"",
         )
 
     def _is_steady(self, requests: list[RequestState]) -> bool:
-        """Says whether the best next window is one plain decode step of just these requests."""
+        """Says whether the best next window is a decode step of just these requests."""
         if len(requests) < len(self.admission.admitted) or self.admission.may_admit:
             return False
-        if any(request.phase is not RequestPhase.RUNNING for request in requests):
-            return False
-        return not self._drafts.would_pay(requests, MAX_DECODE_ROWS - len(requests))
+        return all(request.phase is RequestPhase.RUNNING for request in requests)
 
-    def _time_drafts(self, window: Window, output: StepOutput, seconds: float) -> None:
-        """Tells the drafts what a decode step's rows cost, apart from the draft layer's guesses."""
-        asked = max(segment.ahead for segment in window.segments)
-        rounds = min(asked, 1 + max(map(len, output.drafts), default=0))
-        rows = sum(len(segment.tokens) for segment in window.segments)
-        self._drafts.timed(rows, seconds - rounds * output.draft_seconds, output.draft_seconds)
+    def _follow_language(self, requests: list[RequestState]) -> bytes:
+        """Returns a new vocabulary for the draft layer, if these requests' texts call for one."""
+        is_due = any(
+            len(each.tokens) >= self._followed.get(each, -_FOLLOW_TOKENS) + _FOLLOW_TOKENS
+            for each in requests
+        )
+        if not (self._vocabulary and is_due):
+            return b""
+        self._followed = {request: len(request.tokens) for request in requests}
+        return self._vocabulary.follow(request.tokens for request in requests)
+
+
+def _may_end(request: RequestState, segment: Segment, lease_end: int) -> bool:
+    """Says whether a request may reach its length in this segment, or on a lease that ends there."""
+    return max(segment.start + len(segment.tokens), lease_end) >= len(request.tokens) + request.remaining - 1
 
 
 def _chunks_of(ready: Ready) -> ChunkCosts:

@@ -5,7 +5,7 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self, TypeVar
 
@@ -23,6 +23,7 @@ from strata.worker.messages import (
     Failed,
     FromWorker,
     Loading,
+    Masks,
     Note,
     Planned,
     Ready,
@@ -99,9 +100,8 @@ class Worker:
         self.process = process
         self.plan: Planned | None = None
         self.loaded = False
-        self.window: Window | None = None  # in flight
+        self.window: Window | None = None  # in flight, or the step of its lease that is
         self.windows = 0  # begun so far. Each step of a lease counts, and a window of transfers does not
-        self._leased_steps = 0  # that it has begun of the window in flight
         self._recalled = False  # whether that window's lease has been recalled
         self._channel = EngineChannel(process.socket)
         self._pace = Pace(launch.window_timeout, adaptive=launch.auto_timeout)
@@ -111,7 +111,8 @@ class Worker:
     @classmethod
     async def spawn(cls, launch: WorkerLaunch) -> Self:
         """Start a process that loads the model while the caller does something else."""
-        boxes = (launch.parking, *((launch.stage.inbox, launch.stage.outbox) if launch.stage else ()))
+        stage = launch.stage
+        boxes = (launch.parking, *((stage.inbox, stage.outbox, *(stage.ring or ())) if stage else ()))
         try:
             worker = cls(launch, Process([box for box in boxes if box is not None], launch.environment))
         except OSError as error:
@@ -133,7 +134,7 @@ class Worker:
     @property
     def position(self) -> int:
         """The position that the window in flight has reached, for reports."""
-        return self.window.position + self._leased_steps if self.window else 0
+        return self.window.position if self.window else 0
 
     async def planned(self) -> MemoryPlan:
         """Wait for its memory plan."""
@@ -172,11 +173,16 @@ class Worker:
     async def send(self, window: Window) -> None:
         """Set a window going. `result` comes next."""
         self.window, self._heard = window, time.monotonic()
-        self._leased_steps, self._recalled = 0, False
+        self._recalled = False
         if window.segments:
             self.windows += 1
+        await self.tell(window)
+
+    async def tell(self, message: Window | Masks) -> None:
+        """Sends the window in flight, or the masks for it."""
+        assert self.window
         try:
-            await self._channel.send(window, patience := self._patience(window))
+            await self._channel.send(message, patience := self._patience(self.window))
         except ConnectionError:
             pass  # `result` finds out why
         except TimeoutError:
@@ -190,36 +196,41 @@ class Worker:
             self._recalled = True
             self._channel.post(Recall())
 
-    async def result(self) -> StepOutput:
-        """Wait for the next answer to the window in flight, which stays so if that answer `continues`."""
+    def follow(self, step: Window | None) -> None:
+        """Notes the step of a lease that is now in flight, or that there is none."""
+        self.window = step
+        self.windows += step is not None
+
+    async def result(self, earlier: Sequence["Worker"] = ()) -> StepOutput:
+        """Wait for the answer to the window in flight, whose next step follows if that `continues`.
+
+        If the step comes round a ring, the progress of the `earlier` stages counts too.
+        """
         window, began = self.window, self._heard
         assert window
         try:
-            while isinstance(message := await self._progress(window), Beat):
+            while isinstance(message := await self._progress(window, earlier), Beat):
                 pass
             if not isinstance(message, StepOutput) or len(message.sampled) != len(window.samples):
                 raise _unexpected(message)
-            if message.continues and (self._leased_steps >= window.lease or window.stops_at(message.sampled)):
-                raise DeviceError("the worker broke the protocol by going on beyond its lease")
+            step = _next_step(window, message)
         except DeviceError as error:
             raise self._in_window(error) from None
         self._check_pace(window, message, self._heard - began)
-        if message.continues:
-            self._leased_steps += 1
-            self.windows += 1
-        else:
-            self.window = None
+        self.follow(step)
         return message
 
     async def watch(self, until: anyio.CancelScope) -> None:
-        """Wait, with nothing in flight, for `until` to be cancelled. Raises if the worker fails first."""
+        """Wait, with no answer due, for `until` to be cancelled. Raises if the worker fails first."""
         try:
             with until:
                 while isinstance(message := await self._receive(), Beat):
-                    pass
+                    self._heard = time.monotonic()
                 raise _unexpected(message)
         except _HUNG_UP:
-            raise await self.process.death() from None
+            raise self._in_window(await self.process.death()) from None
+        except DeviceError as error:
+            raise self._in_window(error) from None
 
     def kill(self) -> None:
         self._channel.detach()
@@ -235,28 +246,25 @@ class Worker:
 
     def _check_pace(self, window: Window, output: StepOutput, seconds: float) -> None:
         """Warns once if plain decode steps of one row have become far slower than they were."""
-        if (
-            window.kind != "decode"
-            or window.timing == "kernels"
-            or (window.transfers and not self._leased_steps)
-        ):
+        if window.kind != "decode" or window.timing == "kernels" or window.transfers:
             return
         first = window.segments[0]
         if len(window.segments) > 1 or len(first.tokens) > 1 or first.ahead:
             return
         stalled = output.traffic.stalled_seconds if output.traffic else 0
-        if factor := self._pace.stepped((output.leased_seconds or seconds) - stalled, self.position):
+        if factor := self._pace.stepped((output.seconds or seconds) - stalled, self.position):
             logger.warning(
                 "decode has become %.0f times slower. Another program may be using the card, its memory "
                 "or the processor; close it, or raise the VRAM reserve",
                 factor,
             )
 
-    async def _progress(self, window: Window) -> FromWorker:
+    async def _progress(self, window: Window, earlier: Sequence["Worker"]) -> FromWorker:
         """Wait for the next sign of progress on a window, or raise WindowTimeoutError."""
         patience, before = self._patience(window), self._heard
-        if (message := await self._receive_within(patience)) is None:
-            raise _stalled(patience)
+        while (message := await self._receive_within(patience)) is None:
+            if all(worker.silence > patience for worker in earlier):
+                raise _stalled(patience)
         self._pace.heard(self._heard - before)
         if self._heard > self._looked + _LOOK_SECONDS:  # it may grow while it works, too
             self._looked = self._heard
@@ -301,11 +309,26 @@ class Worker:
         return None
 
     def _in_window(self, error: DeviceError) -> DeviceError:
-        """Returns the error with the place at which it happened."""
-        assert self.window
+        """Returns the error with the place at which it happened, if that was in a window."""
+        if self.window is None:
+            return error
         kind, position = self.window.kind, self.position
         name = {"prompt": "a prompt chunk", "transfer": "a transfer"}.get(kind, kind)
         return reworded(error, f"window {self.windows}, {name} at position {position}: {error}")
+
+
+def _next_step(window: Window, output: StepOutput) -> Window | None:
+    """Returns the step that an answer announces, if any."""
+    if output.next_drafts is None:
+        return None
+    if window.lease and window.lease.steps and not window.stops_at(output.sampled):
+        step = window.next_step(window.accepted_ids(output.sampled), output.next_drafts)
+        if all(
+            each.start + len(each.tokens) <= end
+            for each, end in zip(step.segments, window.lease.ends, strict=True)
+        ):
+            return step
+    raise DeviceError("the worker broke the protocol by going on beyond its lease")
 
 
 def _stalled(seconds: float) -> WindowTimeoutError:

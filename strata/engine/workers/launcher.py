@@ -64,6 +64,7 @@ def launch_for(options: EngineOptions, model: ResolvedModel | None = None) -> Wo
         auto_context=options.max_context is None,
         kv="q4_0" if options.kv == "q4" else options.kv,
         prefill=None if options.prefill == "auto" else options.prefill,
+        auto_prefill=options.prefill == "auto",
         expert_cache=None if options.expert_cache == "auto" else options.expert_cache,
         resident_experts=options.resident_experts,
         parking_bytes=parking_bytes,
@@ -130,6 +131,15 @@ class Launcher:
         self._shortages = 0  # of device memory, in a row
         self._copy_stalled = False  # in the latest incident
         self._import_refused = False
+
+    @property
+    def parkings(self) -> list[int]:
+        """The descriptor of each stage's memory for conversations."""
+        return [stage.parking for stage in self._stages if stage.parking is not None]
+
+    def model_digest(self) -> bytes:
+        """Returns the digest of the files as the latest workers have found them."""
+        return self._fingerprint.digest
 
     async def plan(self) -> MemoryPlan:
         """Returns what the workers would allocate. They load no weights."""
@@ -245,9 +255,7 @@ class Launcher:
     def _next_launches(self, changes: dict[str, Any]) -> list[WorkerLaunch]:
         """Puts together each stage's launch from all that is known now."""
         stamps = {str(path): stamp for path, stamp in self._fingerprint.stamps.items()}
-        parked_blocks = sum(
-            os.fstat(stage.parking).st_blocks for stage in self._stages if stage.parking is not None
-        )
+        parked_blocks = sum(os.fstat(parking).st_blocks for parking in self.parkings)
         launches = []
         for stage, fault in zip(self._stages, self._faults(self.starts, len(self._stages)), strict=True):
             environment = stage.launch.environment | fault

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import anyio
 from msgspec.structs import replace
 
-from strata._errors import DeviceError, StrataError, reworded
+from strata._errors import DeviceError, StrataError, WindowTimeoutError, reworded
 from strata._model import LoadProgress, MemoryPlan
 from strata._tasks import together
 from strata.engine.workers.client import Worker
@@ -20,7 +21,7 @@ from strata.engine.workers.sums import sum_outputs, sum_ready
 from strata.linux.machine import available_bytes
 from strata.linux.memory import memfd_create
 from strata.worker.launch import WorkerLaunch
-from strata.worker.messages import Ready, StepOutput, Window
+from strata.worker.messages import Masks, Ready, StepOutput, Window
 
 _T = TypeVar("_T")
 
@@ -35,14 +36,15 @@ class _Passage(NamedTuple):
 class Pipeline:
     """The workers of all stages, which the supervisor uses as one.
 
-    Windows move in rounds: `send` starts one, and when `result` returns each has passed one more stage. Only
-    a pipeline of one stage is given leases. After an answer that `continues`, call `result` again.
+    Windows move in rounds: `send` starts one, and when `result` returns each has passed one more stage. After
+    an answer that `continues`, call `result` again: the last stage takes a lease's steps through the others.
     """
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         self.culprit: Worker | None = None  # the first to fail
         self._windows: list[_Passage | None] = []  # at each stage
+        self._is_relayed = False  # whether the window at the last stage is a step that it has begun itself
         self._acknowledgements = Counter[int]()  # by the id of a transfer, the stages that have ended it
 
     @property
@@ -56,9 +58,18 @@ class Pipeline:
             boxes = [memfd_create("strata activations") for _ in launches[1:]]
             for box in boxes:
                 stack.callback(os.close, box)
+            # Stage n reads from one end of link n, and the stage before it writes to the other.
+            links = [
+                [stack.enter_context(end).fileno() for end in socket.socketpair()] for _ in launches if boxes
+            ]
             ram = available_bytes()
-            for launch, (inbox, outbox) in zip(launches, pairwise([None, *boxes, None]), strict=True):
-                stage = launch.stage and replace(launch.stage, ram_available=ram, inbox=inbox, outbox=outbox)
+            for number, (launch, (inbox, outbox)) in enumerate(
+                zip(launches, pairwise([None, *boxes, None]), strict=True)
+            ):
+                ring = (links[number][0], links[(number + 1) % len(links)][1]) if links else None
+                stage = launch.stage and replace(
+                    launch.stage, ram_available=ram, inbox=inbox, outbox=outbox, ring=ring
+                )
                 self.workers.append(await Worker.spawn(replace(launch, stage=stage)))
         self._windows = [None] * len(launches)
         return await self._each(Worker.planned)
@@ -86,8 +97,10 @@ class Pipeline:
 
     def recall(self) -> None:
         """Asks for the end of the lease in flight, if there is one. It never waits or raises."""
-        for worker in self.workers:
-            worker.recall()
+        self.workers[-1].recall()
+
+    async def send_masks(self, masks: Masks) -> None:
+        await self._blaming(self.workers[-1], self.workers[-1].tell(masks))
 
     async def result(self) -> tuple[Window, StepOutput] | None:
         """Ends a round, and returns the window that has left the last stage, if any, with its answer."""
@@ -100,7 +113,7 @@ class Pipeline:
             if not (passage := held[worker]):
                 await worker.watch(until=resting[worker])
                 return
-            passage.outputs.append(await worker.result())
+            passage.outputs.append(await worker.result(self.workers[:-1] if self._is_relayed else ()))
             working.remove(worker)
             if not working:
                 for scope in resting.values():
@@ -111,11 +124,16 @@ class Pipeline:
         self._windows.insert(0, None)
         if not leaving:
             return None
-        output = sum_outputs(leaving.outputs)
-        if len(self.workers) > 1:
-            output = replace(output, acknowledged=self._ended_everywhere(leaving.outputs))
-        elif output.continues:
-            self._windows[0] = _Passage(leaving.window, [])
+        outputs, (*earlier, last) = [*leaving.outputs[-1].earlier, *leaving.outputs], self.workers
+        output = sum_outputs(outputs)
+        if earlier:
+            output = replace(output, acknowledged=self._ended_everywhere(outputs))
+        if last.window:
+            self._windows[-1] = _Passage(last.window, [])
+        if last.window or self._is_relayed:
+            for worker in earlier:
+                worker.follow(last.window)
+        self._is_relayed = last.window is not None
         return leaving.window, output
 
     async def watch(self, until: anyio.CancelScope) -> None:
@@ -159,7 +177,9 @@ class Pipeline:
 
     def _part_for(self, worker: Worker, window: Window) -> Window:
         """Returns the window as this worker gets it. Only the last stage samples tokens."""
-        return window if worker is self.workers[-1] else replace(window, samples=[])
+        return (
+            window if worker is self.workers[-1] else replace(window, samples=[], lease=None, vocabulary=b"")
+        )
 
     async def _each(self, action: Callable[[Worker], Awaitable[_T]]) -> list[_T]:
         """Does something with all the workers at once."""
@@ -174,6 +194,9 @@ class Pipeline:
         try:
             return await action
         except StrataError as error:
+            if self._is_relayed and isinstance(error, WindowTimeoutError) and not error.queue:
+                # The last stage is silent also while it waits for one that has frozen with work on its queue.
+                worker = next((each for each in self.workers if each.process.whereabouts().queue), worker)
             self.culprit = self.culprit or worker
             if stage := worker.launch.stage:
                 raise reworded(error, f"layers {stage.first} to {stage.end - 1}: {error}") from None

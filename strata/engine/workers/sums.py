@@ -69,7 +69,8 @@ def sum_ready(parts: Sequence[Ready]) -> Ready:
         memory=sum_plans([part.memory for part in parts]),
         pages=min(part.pages for part in parts),  # a page is the same page in every stage
         chunks=reduce(ChunkCosts.plus, costs) if costs else None,
-        runs_ahead=len(parts) == 1 and parts[0].runs_ahead,  # only the last stage knows the next token
+        runs_ahead=all(part.runs_ahead for part in parts),
+        layout=" ".join(part.layout for part in parts),
         records=[record for part in parts for record in part.records],
         places=b"".join(part.places for part in parts),
     )
@@ -83,15 +84,15 @@ def sum_outputs(parts: Sequence[StepOutput]) -> StepOutput:
     uses = [part.uses for part in parts if part.uses]
     return StepOutput(
         parts[-1].sampled,
-        drafts=parts[-1].drafts,
-        draft_seconds=parts[-1].draft_seconds,
+        guesses=parts[-1].guesses,
+        next_drafts=parts[-1].next_drafts,
         draft_layer_failed=parts[-1].draft_layer_failed,
         new_kernels=[name for part in parts for name in part.new_kernels],
         timing=_sum_timings(timings) if timings else None,
         traffic=sum_traffic(*(part.traffic for part in parts)) if parts[0].traffic else None,
         uses=b"".join(uses) if len(uses) == len(parts) else None,
         places=b"".join(part.places for part in parts) if len(uses) == len(parts) else b"",
-        kv_fetches=sum(part.kv_fetches for part in parts),
+        **_totals(parts, "kv_fetches", "seconds", "miss_seconds"),
     )
 
 

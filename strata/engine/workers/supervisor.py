@@ -11,9 +11,14 @@ from typing import TYPE_CHECKING, NoReturn
 import anyio
 
 from strata._activity import Activity, Status
+from strata._deadlines import move_on_after
 from strata._errors import DeviceError, ModelChangedError, StrataError, reworded
 from strata._options import EngineOptions
+from strata.engine.conversations.archive import Archive
+from strata.engine.conversations.folder import Folder, conversations_dir
+from strata.engine.conversations.memory import CacheMemory
 from strata.engine.profiles.learning import Learner
+from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
 from strata.engine.scheduling.drafts import Drafts
 from strata.engine.scheduling.prefix_cache import prefix_cache_for
 from strata.engine.scheduling.request_state import RequestState, RequestUpdate
@@ -27,6 +32,9 @@ if TYPE_CHECKING:
     from strata.engine.requests.reply import Reply
 
 logger = logging.getLogger(__name__)
+
+_CLOSED = "the engine was closed before the request ended"
+_LAST_SAVE_SECONDS = 10.0
 
 
 class Supervisor:
@@ -42,15 +50,25 @@ class Supervisor:
         learner: Learner,
         options: EngineOptions,
         experts_in_layer: int,
+        vocabulary: DraftVocabulary | None,
     ) -> None:
         self.kernels: set[str] = set()  # the names of those that have run
         self._state = Status(state="ready")
         self._launcher = launcher
         launcher.on_disturbed_files = self._drop_computed
         self._learner = learner
-        self._drafts = Drafts(options.spec, options.spec_min_p, has_layer=ready.has_draft_layer)
+        # A provisional step needs a sequence to spare, in which to keep the state from before it.
+        overlaps = ready.runs_ahead and len(ready.records) > 1 and options.parallel > 1
+        self._drafts = Drafts(
+            options.spec, options.spec_min_p, has_layer=ready.has_draft_layer, overlaps=overlaps
+        )
         cache = prefix_cache_for(ready, options.conversation_cache_slots)
-        self._scheduler = Scheduler(ready, options.parallel, self._drafts, cache)
+        self._scheduler = Scheduler(ready, options.parallel, self._drafts, cache, vocabulary=vocabulary)
+        self._archive = None
+        if cache and options.conversation_disk_mib:
+            memory = CacheMemory(launcher.parkings, ready.records, cache.state_units)
+            folder = Folder(conversations_dir(), options.conversation_disk_mib << 20)
+            self._archive = Archive(cache, memory, folder, launcher.model_digest, ready.layout, self._wake)
         self._replies: dict[RequestState, Reply] = {}
         self._retries = self._scheduler.retries
         self._tally = Tally(experts_in_layer)
@@ -59,6 +77,8 @@ class Supervisor:
         self._wakings = 0  # starts after an idle unload, which are no restarts
         self._idle = anyio.CancelScope()  # cancelled to say that there is work
         self._lifetime = anyio.CancelScope()
+        self._closing = False
+        self._drained = asyncio.Event()  # set whenever the workers are found to have no request left
         self._closed = asyncio.Event()
         self._failed_chores: set[str] = set()
 
@@ -70,9 +90,12 @@ class Supervisor:
         try:
             yield
         finally:
-            self._lifetime.cancel()
             with anyio.CancelScope(shield=True):
-                await task
+                try:
+                    await self._save_requests()
+                finally:
+                    self._lifetime.cancel()
+                    await task
 
     @property
     def ready(self) -> Ready:
@@ -98,9 +121,14 @@ class Supervisor:
         """Returns once the state is `closed`, and every open request has been given its error."""
         await self._closed.wait()
 
+    async def recall(self, request: RequestState) -> None:
+        """Brings what the disk has of a request's prompt into the cache, before the request is submitted."""
+        if self._archive:
+            await self._archive.recall(request)
+
     def submit(self, reply: "Reply") -> None:
         """Queue a request. Raises BusyError, or DeviceError while there is no hope for it."""
-        if self._state.state in ("failed", "closed"):
+        if self._state.state in ("failed", "closed") or self._closing:
             raise DeviceError(self._state.reason or "the engine is closed and takes no more requests")
         self._scheduler.submit(reply.request)
         self._replies[reply.request] = reply
@@ -112,6 +140,21 @@ class Supervisor:
         self._scheduler.cancel(request)
         self._replies.pop(request, None)
         self._check_lease()
+
+    def _wake(self) -> None:
+        """Has idle workers' loop plan again. An unloaded model stays so."""
+        if self._state.state == "ready":
+            self._idle.cancel()
+
+    async def _save_requests(self) -> None:
+        """Ends the open requests, and lets the workers save those that the disk will want."""
+        self._closing = True
+        self._fail(self._replies, DeviceError(_CLOSED))
+        archive, admitted = self._archive, self._scheduler.admission.admitted
+        if archive and self._state.state == "ready" and any(archive.wants(each.tokens) for each in admitted):
+            with move_on_after(_LAST_SAVE_SECONDS):
+                self._drained.clear()
+                await self._drained.wait()
 
     def _check_lease(self) -> None:
         """Recalls a lease as soon as it is unwanted, so that the device begins at most one more step."""
@@ -130,9 +173,15 @@ class Supervisor:
             reason = f"the engine stopped on an internal error: {error!r}"
         finally:
             self._state = Status(state="closed", reason=reason)
-            self._fail(self._replies, DeviceError(reason or "the engine was closed before the request ended"))
+            self._fail(self._replies, DeviceError(reason or _CLOSED))
             self._closed.set()
-            await self._launcher.aclose()
+            try:
+                await self._launcher.aclose()
+            finally:
+                if self._archive:
+                    if not reason:
+                        self._archive.keep_all()
+                    await self._archive.aclose()
 
     async def _serve_until_fault(self) -> StrataError:
         began = time.monotonic()
@@ -149,6 +198,8 @@ class Supervisor:
             if (window := self._scheduler.plan()) is None:
                 self._idle = anyio.CancelScope(deadline=anyio.current_time() + self._idle_seconds)
                 self._learner.rest()
+                if not self._scheduler.admission.admitted:
+                    self._drained.set()
                 await self._launcher.pipeline.watch(until=self._idle)
                 if anyio.current_time() >= self._idle.deadline and not self._replies:
                     await self._sleep()
@@ -161,6 +212,8 @@ class Supervisor:
         logger.info("idle for %g s, so the model is unloaded until the next request", self._idle_seconds)
         self._state, self._idle = Status(state="unloaded"), anyio.CancelScope()
         self._scheduler.rewind()
+        if self._archive:
+            self._archive.keep_all()
         self._tally.places = b"d" * len(self._tally.places)
         await self._launcher.pipeline.aclose()
         with self._idle:
@@ -201,6 +254,8 @@ class Supervisor:
             try:
                 # The device works on its next step while this one is turned into text.
                 if output.continues:
+                    if masks := self._scheduler.masks():
+                        await pipeline.send_masks(masks)
                     self._check_lease()
                 else:
                     await pipeline.send(self._scheduler.plan())
@@ -214,7 +269,7 @@ class Supervisor:
         self.kernels.update(output.new_kernels)
         if output.draft_layer_failed:
             self._drafts.set_layer_aside()
-        if output.drafts:
+        if output.guesses:
             self._retries.drafted()
         with self._chore("learning which experts are used"):
             self._learner.observe(output.uses)

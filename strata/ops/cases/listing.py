@@ -81,6 +81,8 @@ def _listed() -> Iterator[ListedCase]:
     yield ListedCase("draft", "", draft.one_norm)
     yield ListedCase("draft", "apart", draft.norms_apart)
     yield ListedCase("draft", "quantised", draft.one_stream_quantised)
+    yield ListedCase("guesses", "", draft.chains)
+    yield ListedCase("pack", "rows", matmul.picking)
     yield ListedCase("parking", "", residency.there_and_back)
     yield ListedCase("logits", "", sampling.penalties)
     yield ListedCase("sample", "", sampling.draws)

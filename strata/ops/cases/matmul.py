@@ -9,9 +9,10 @@ from strata.ops.cases.case import Case, given_rows, given_vector, row_records
 from strata.ops.cases.formulas import Array, halved, mixed_streams, swish
 from strata.ops.catalogue import Target, has_grid
 from strata.ops.matmul import FLOAT32_RESULTS, embed, project, project_gated, project_mixing
-from strata.ops.program import Kind, Storage
+from strata.ops.program import Copy, Kind, Storage
 from strata.ops.records import GROUP_ROWS, SUBBLOCK, TILE
 from strata.ops.rowwise import as_input, norm
+from strata.ops.shortlist import Shortlist
 from strata.ops.weights import Slab
 from strata.weights.gguf_files.types import BY_NAME
 
@@ -148,6 +149,17 @@ def packing(case: Case) -> None:
         case.pack_experts(slab, places)
         for place, data in zip(places, np.split(case.data(slab), 2), strict=True):
             case.expect_exactly(place, _tiled(case.target, slab, data))
+
+
+def picking(case: Case) -> None:
+    """Checks that a shortlist of a packed matrix's rows is what packing those rows would give."""
+    for name in ("F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ3_S"):
+        slab, _ = case.slab(name, 75, 768)
+        shortlist, ids = Shortlist(case.matrix(slab), 2 * TILE), case.rng.permutation(slab.rows)[: 2 * TILE]
+        case.commands.append(Copy(shortlist.mailbox.host("ids"), given(ids, "<u4")))
+        shortlist.fill(case.builder(1))
+        (picked,) = shortlist.matrix.slabs
+        case.expect_exactly(shortlist.matrix.storage.at(), _tiled(case.target, picked, case.data(slab)[ids]))
 
 
 def _tiled(target: Target, slab: Slab, data: Array) -> Array:

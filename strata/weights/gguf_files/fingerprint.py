@@ -66,6 +66,12 @@ class Fingerprint:
         self._header_bytes = dict(header_bytes)
         self._digests = {path: self._digest(path, stamp) for path, stamp in stamps.items()}
 
+    @property
+    def digest(self) -> bytes:
+        """A name for these very files, which outlasts the process. Any write to one changes it."""
+        stamps = ((stamp.size, stamp.modified_ns, stamp.changed_ns) for stamp in self.stamps.values())
+        return hashlib.sha256(msgspec.msgpack.encode([*self._digests.values(), *stamps])).digest()
+
     def renewed(self) -> tuple[Self, list[Path]]:
         """Returns a copy with the stamps of now, and the files that were replaced or may have been written
         to.

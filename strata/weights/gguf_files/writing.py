@@ -38,7 +38,7 @@ def write_gguf(
     keys: Mapping[str, Any],
     outputs: Sequence[Output],
     progress: Callable[[int, int], None],
-    labels: Mapping[str, str] | None = None,
+    labels: Mapping[str, str | int] | None = None,
 ) -> None:
     """Writes a GGUF file.
 
@@ -71,12 +71,12 @@ def _write_header(
     path: Path,
     architecture: str,
     keys: Mapping[str, Any],
-    labels: Mapping[str, str],
+    labels: Mapping[str, str | int],
     outputs: Sequence[Output],
 ) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(path, architecture)
     for name, label in labels.items():
-        writer.add_string(name, label)
+        writer.add_key_value(name, label, _scalar_kind(label))
     for key, value in keys.items():
         name = f"{architecture}.{key}"
         if not isinstance(value, np.ndarray):

@@ -35,6 +35,10 @@ class ActivationTransfer:
             self._outbox[self._half(rows)] = self._activations[: rows * self._row_bytes]
         self._windows += 1
 
+    def skip(self) -> None:
+        """Passes over a window that the stages before have run, and that this one will not."""
+        self._windows += 1
+
     def _half(self, rows: int) -> slice:
         start = self._windows % HALVES * self._activations.nbytes
         return slice(start, start + rows * self._row_bytes)

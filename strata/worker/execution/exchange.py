@@ -46,8 +46,6 @@ class Exchange:
         self._samples = view(samples.host("records"))
         self._masks = np.frombuffer(view(programs.masks.at()), np.uint8).reshape(JOB_ROWS, -1)
         self._sampled = view(programs.choices.at())
-        if programs.model.draft:
-            self._reach = view(programs.reach.host("rows"))
 
     def write_rows(self, segments: Sequence[Segment]) -> int:
         """Writes a row for each token, and the new entries of the page tables. Returns the number of rows."""
@@ -73,15 +71,6 @@ class Exchange:
                 drafted |= 1 << row
         self._live[0], self._drafted[0] = count, drafted
         return count
-
-    def write_reach(self, segments: Sequence[Segment], positions: int) -> None:
-        """Limits the draft layer's attention to about the last `positions`, by hiding whole pages before."""
-        for row, segment in enumerate(segments):
-            hidden = max(0, segment.start - positions) // PAGE
-            table = segment.sequence * self._entries + hidden
-            _ROW.pack_into(
-                self._reach, row * _ROW.size, 0, segment.start - hidden * PAGE, table, 0, segment.start
-            )
 
     def write_samples(self, samples: Sequence[SampleRequest]) -> None:
         """Writes up to JOB_ROWS sample requests, whose rows must have been written."""

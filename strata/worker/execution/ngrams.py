@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import anyio
 import anyio.lowlevel
@@ -13,7 +14,7 @@ import numpy.typing as npt
 from strata.linux.aio import DEPTH
 from strata.ops.ngrams import NgramTable
 from strata.weights.direct import Burst, DirectReader
-from strata.worker.messages import LOOK_BACK, MAX_DECODE_ROWS, SampledToken, Segment, Window
+from strata.worker.messages import LOOK_BACK, MAX_DECODE_ROWS, Guesses, SampledToken, Segment, Window
 
 Numbers = npt.NDArray[np.int64]
 Bytes = npt.NDArray[np.uint8]
@@ -80,13 +81,13 @@ class NgramFeed:
         """Says whether a window of so many tokens suits `fill`. Any window suits `filling`."""
         return tokens <= MAX_DECODE_ROWS and tokens * len(self._table.sizes) <= DEPTH
 
-    async def begin(self, texts: list[list[int]]) -> None:
+    async def begin(self, texts: list[list[int]], spin: bool = False) -> None:
         """Starts reading the rows of each text's last token, unless those are on their way already."""
         landed: dict[int, bytes] = {}  # not in the cache yet
         if earlier := self._fetch:
             if earlier.texts == texts:
                 return
-            landed = dict(zip(earlier.numbers, await self._land(spin=False), strict=True))
+            landed = dict(zip(earlier.numbers, await self._land(spin), strict=True))
         slab = self._table.rows
         numbers = [number for text in texts for number in self._table.rows_of_last(text)]
         rows = [landed.get(number) or self._cache.find(number) for number in numbers]
@@ -100,7 +101,7 @@ class NgramFeed:
         self, segments: Sequence[Segment], count: memoryview, target: memoryview, spin: bool
     ) -> None:
         """Writes the segments' rows and their count."""
-        await self.begin(texts_of(segments))
+        await self.begin(texts_of(segments), spin)
         data = b"".join(await self._land(spin))
         count.cast("I")[0] = len(data) // self._row_bytes
         target[: len(data)] = data
@@ -171,15 +172,17 @@ def texts_of(segments: Sequence[Segment]) -> list[list[int]]:
     ]
 
 
-def texts_after(window: Window, sampled: list[SampledToken]) -> list[list[int]]:
-    """Returns, as `texts_of` does, the token that each segment goes on with, if it has sampled one."""
+def texts_after(window: Window, sampled: list[SampledToken], guesses: Guesses) -> list[list[int]]:
+    """Returns, as `texts_of` does, the token that each segment goes on with, and the guesses after that."""
     if not window.samples or window.samples[-1].forced is not None:  # a stage before the last has none
         return []
     texts = []
     generated = [sampled[-1:]] if window.prompt else window.accepted(sampled)
-    for segment, own in zip(window.segments, generated, strict=True):
+    for segment, own, guessed in zip_longest(window.segments, generated, guesses):
         if own:
             known = segment.tokens[: len(segment.tokens) - segment.drafted]
             text = segment.earlier + known + [each.token for each in own]
             texts.append(text[-LOOK_BACK - 1 :])
+            for token, _ in guessed or ():
+                texts.append([*texts[-1], token][-LOOK_BACK - 1 :])
     return texts

@@ -39,6 +39,8 @@ class Hooks(NamedTuple):
     progress: Callable[[], None]  # a layer has ended
     launched: Callable[[], None]  # the device has work, and the host is about to wait for it
     fill: Callable[[], Awaitable[None]] | None  # returns once a look-up's rows are in place, by a deadline
+    before_last: Callable[[], Awaitable[None]] | None = None  # the last program waits for it, and no other
+    submitted: Callable[[], None] = lambda: None  # the last list is on the queue
 
 
 @dataclass(eq=False)
@@ -68,6 +70,13 @@ class _Recording(NamedTuple):
     # Two sequences that take turns. A leased step starts before the last one's timers are read, so timed ones
     # have lists of their own up to the first wait. All other lists are in both.
     turns: tuple[list[_RecordedList], list[_RecordedList]]
+
+
+class Queued(NamedTuple):
+    """Programs that have been submitted, and that nobody has waited for yet."""
+
+    submission: Submission
+    lists: list[_RecordedList]
 
 
 class Replayer:
@@ -123,9 +132,15 @@ class Replayer:
         lists = [
             recorded for shape in shapes for recorded in self._recording(shape, timing).turns[self._turn]
         ]
+        gated = self._recordings[shapes[-1]].turns[self._turn][0] if hooks.before_last else None
         pending: list[_RecordedList] = []  # since the last wait
         submitted = 0  # how many of those are already on the queue
         for recorded, following in zip_longest(lists, lists[1:]):
+            if recorded is gated:
+                assert hooks.before_last
+                submitted = self._submit_rest(pending, submitted)
+                hooks.launched()
+                await hooks.before_last()
             pending.append(recorded)
             if following and self._must_wait_before(following, pending, rows, reach):
                 await self._run_lists(pending, submitted, rows, hooks)
@@ -133,9 +148,7 @@ class Replayer:
                 pending, submitted = [], 0
             if isinstance(recorded.stop, Lookup):
                 assert hooks.fill
-                if pending:
-                    self._queue.submit([part.commands for part in pending[submitted:]])
-                submitted = len(pending)
+                submitted = self._submit_rest(pending, submitted)
                 await hooks.fill()
             elif (cut := recorded.stop) and cut.decode:
                 await self._serve_decode_cut(cut, pending, submitted, rows, hooks)
@@ -152,6 +165,25 @@ class Replayer:
                     await self._store.stream_layer(cut.expert_pass.layer, ids)
                     pending.append(cut.experts)  # they share a submission with what follows them
         await self._run_lists(pending, submitted, rows, hooks, is_last=True)
+
+    def queue(self, shapes: Sequence[Shape], timing: Timing) -> Queued:
+        """Submits brief programs that need no host, behind whatever is running."""
+        lists = [each for shape in shapes for each in self._recording(shape, timing).turns[self._turn]]
+        return Queued(self._queue.submit([recorded.commands for recorded in lists]), lists)
+
+    async def finish(self, queued: Queued) -> None:
+        await queued.submission.wait_briefly(self._timeout, spin=self._device.suits_spinning)
+        self._note_timed(queued.lists)
+
+    def collect_timers(self) -> None:
+        """Reads the timers of what has run, which must all have ended."""
+        self._timekeeper.collect()
+
+    def _submit_rest(self, pending: list[_RecordedList], submitted: int) -> int:
+        """Submits all but the first `submitted` lists without a wait, and returns the new count."""
+        if rest := pending[submitted:]:
+            self._queue.submit([recorded.commands for recorded in rest])
+        return len(pending)
 
     def _must_wait_before(
         self, following: _RecordedList, pending: list[_RecordedList], rows: int, reach: int
@@ -203,8 +235,10 @@ class Replayer:
         submission = self._queue.submit(commands)
         started = time.monotonic()
         hooks.launched()
-        if self._cuts and is_last:
-            self._cuts.end_program()
+        if is_last:
+            hooks.submitted()
+            if self._cuts:
+                self._cuts.end_program()
         if submitted or self._cuts:
             self._queue.idle()  # takes back the fences that nobody waits for
         narrow_width = rows if rows <= JOB_ROWS else 0

@@ -1,11 +1,16 @@
 """Loads a model onto a device, and runs one window at a time on it."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Self
+
+import numpy as np
+from msgspec.structs import replace
 
 from strata._activity import WindowTiming
 from strata.experts.store import ExpertStore, ExpertUsage
@@ -21,16 +26,27 @@ from strata.ops.stopwatch import copy_rate
 from strata.weights.direct import DirectReader
 from strata.worker.execution.activations import ActivationTransfer
 from strata.worker.execution.cpu_experts import CpuExperts
-from strata.worker.execution.drafting import Chains, Drafter, Settler
+from strata.worker.execution.drafting import Drafter
 from strata.worker.execution.exchange import Exchange
 from strata.worker.execution.kv_offload import KvOffload
 from strata.worker.execution.loading import load_weights
 from strata.worker.execution.ngrams import NgramFeed, texts_after, texts_of
 from strata.worker.execution.replay import Hooks, Replayer
+from strata.worker.execution.rigged_drafts import DraftRig
 from strata.worker.execution.self_test import build_and_test
+from strata.worker.execution.settling import Settler
 from strata.worker.execution.timing import Timekeeper
 from strata.worker.launch import WorkerLaunch
-from strata.worker.messages import Loading, Ready, SampledToken, StepOutput, Window
+from strata.worker.messages import (
+    Guesses,
+    Loading,
+    Ready,
+    SampledToken,
+    SampleRequest,
+    StateCopy,
+    StepOutput,
+    Window,
+)
 from strata.worker.planning.context_length import memory_plan
 from strata.worker.planning.plan import MemoryBudget, Plan, make_plan
 from strata.worker.planning.programs import Shape
@@ -38,8 +54,10 @@ from strata.ze.device import Device
 
 _log = logging.getLogger(__name__)
 
-_USES_EVERY = 64  # windows between two reports of the experts' use
+_USES_EVERY = 64  # tokens between two reports of the experts' use
 _SAVE_SECONDS = 2e-3  # that an empty window waits for a save, and so a new request for that window
+
+_Masks = Callable[[], Awaitable[list[bytes | None]]]  # waits for those of a step's samples
 
 
 @dataclass(slots=True)
@@ -52,8 +70,9 @@ class Outcome:
     shapes: set[Shape] = field(default_factory=set)  # of the programs that ran
     usage: ExpertUsage | None = None  # unless it had no segments
     kv_fetches: int = 0
-    chains: Chains = Chains([], 0.0)  # noqa: RUF009
-    leased_seconds: float = 0.0  # as in StepOutput
+    guesses: Guesses = field(default_factory=list)
+    seconds: float = 0.0  # this and the next are as in StepOutput
+    earlier: list[StepOutput] = field(default_factory=list)
 
 
 class Runner:
@@ -83,10 +102,12 @@ class Runner:
         self.ready = Ready(
             memory=memory_plan(plan, launch, budget),
             pages=plan.programs.caches.config.pages,
-            chunks=plan.chunk_costs(kernels.target),
+            chunks=replace(plan.chunk_costs(kernels.target), as_asked=not launch.choices.auto_prefill),
             runs_ahead=self.on_card,
             places=store.letters[: self._experts],
             has_draft_layer=model.draft is not None,
+            draft_vocabulary=model.draft.shortlist.size if model.draft and model.draft.shortlist else 0,
+            layout=plan.programs.state_copies.layout,
             records=[(plan.programs.state_copies.page.nbytes, plan.programs.state_copies.state.nbytes)],
         )
         self._store = store
@@ -105,9 +126,14 @@ class Runner:
         )
         state_copies = plan.programs.state_copies
         self._settler = Settler(state_copies, binding.view)
-        self._drafter = Drafter(
-            plan.programs, self._exchange, self._replayer, store, launch.options.spec_min_p
-        )
+        self._drafter = None
+        if model.draft:
+            self._drafter = Drafter(
+                plan.programs, binding.view, self._replayer, store, launch.options.spec_min_p
+            )
+        self.rig: DraftRig | None = None  # for benchmarks
+        rates = launch.miss_rates
+        self._miss_rate = rates.link + (rates.cpu if cpu_experts else 0)  # bytes a second
         self._kv_offload = None
         if launch.parking is not None:
             self._kv_offload = KvOffload(
@@ -118,7 +144,6 @@ class Runner:
                 self._settler,
                 launch.window_timeout,
             )
-        self._windows = 0
         self._ngrams = NgramFeed(model.description.ngrams, reader) if model.description.ngrams else None
         self._lookups = {
             shape: (binding.view(lookup.count), binding.view(lookup.rows))
@@ -180,45 +205,59 @@ class Runner:
             cpu_experts = CpuExperts(cpu, plan, binding, launch.miss_rates, launch.options.cpu_share)
             await cpu_experts.build(lambda *counts: report(Loading("kernels", *counts)))
         store = await load_weights(model, launch, plan, device, kernels, binding, reader, cpu, report)
-        return cls(model, launch, device, reader, kernels, plan, budget, binding, store, cpu_experts)
+        runner = cls(model, launch, device, reader, kernels, plan, budget, binding, store, cpu_experts)
+        if runner._drafter and (
+            size := runner.ready.draft_vocabulary
+        ):  # a vocabulary starts with its commonest
+            hooks = Hooks(lambda: None, lambda: None, None)
+            await runner._drafter.use_vocabulary(np.arange(size, dtype="<u4").tobytes(), hooks)
+        return runner
 
     async def run(
-        self, window: Window, progress: Callable[[], None], launched: Callable[[], None] = lambda: None
+        self,
+        window: Window,
+        progress: Callable[[], None],
+        launched: Callable[[], None] = lambda: None,
+        *,
+        masks: _Masks | None = None,
+        copy: StateCopy | None = None,
     ) -> Outcome:
-        """Runs a window's transfers, then the model, the sampler and the draft layer.
+        """Runs a window's transfers and the `copy`, then the model, the sampler and the draft layer.
 
         `progress` is called whenever there is some, and `launched` whenever the host is about to wait for
         the device. By its first return, the last outcome must have been concluded.
         """
-        if window.transfers or self._saving:
-            await self._transfer(window, Hooks(progress, launched, None))
+        hooks = Hooks(progress, launched, None)
         if not window.segments:
+            await self._prepare(window, copy, hooks)
             return Outcome(window, self._ended_transfers())
         if window.timing == "kernels" and self._copy_rate is None:
             self._copy_rate = await self._measure_copy()
         rows = sum(len(segment.tokens) for segment in window.segments)
         body = self.plan.programs.body_for(rows, prompt=window.prompt)
-        if self._ngrams is None:
-            return await self._run(window, body, Hooks(progress, launched, None))
-        count, target = self._lookups[body]
-        if self._ngrams.is_few(rows) and not window.segments[0].upcoming:
-            await self._ngrams.begin(texts_of(window.segments))  # first, since the drive takes longest
-            fill = partial(self._ngrams.fill, window.segments, count, target, self.on_card)
-            return await self._run(window, body, Hooks(progress, launched, fill))
-        async with self._ngrams.filling(window.segments, count, target, progress) as filled:
-            return await self._run(window, body, Hooks(progress, launched, filled.wait))
+        async with self._reading_ngrams(
+            window, body, rows, progress
+        ) as fill:  # first, as the drive is slowest
+            await self._prepare(window, copy, hooks)
+            return await self._run(window, body, hooks._replace(fill=fill), masks)
+
+    def skip(self) -> None:
+        """Passes over a provisional step of the stages before."""
+        assert self._activation_transfer
+        self._activation_transfer.skip()
 
     def conclude(
-        self, outcome: Outcome, send: Callable[[StepOutput], None], *, continues: bool = False
+        self, outcome: Outcome, send: Callable[[StepOutput], None], *, following: Window | None = None
     ) -> None:
-        """Answers a window, and does those of its chores that the next one's start need not wait for."""
+        """Answers a window, and does the chores that the `following` step of its lease need not wait for."""
         if outcome.usage is None:
             send(StepOutput([], acknowledged=outcome.acknowledged))
             return
         window = outcome.window
-        self._windows += 1
-        ends_request = (window.closing and not window.lease) or window.stops_at(outcome.sampled)
-        reports_uses = window.prompt or ends_request or self._windows % _USES_EVERY == 0
+        segment = window.segments[0]  # by its positions, the stages of a split all report in the same step
+        is_due = segment.start % _USES_EVERY + len(segment.tokens) >= _USES_EVERY
+        ends_request = (window.closing and not following) or window.stops_at(outcome.sampled)
+        reports_uses = window.prompt or ends_request or is_due
         if reports_uses:
             self._store.learn()
         traffic = self._store.count(outcome.usage)
@@ -231,45 +270,71 @@ class Runner:
                 uses=self._store.uses[: 4 * self._experts] if reports_uses and self.plan.experts else None,
                 places=self._store.letters[: self._experts] if reports_uses else b"",
                 kv_fetches=outcome.kv_fetches,
-                drafts=outcome.chains.drafts,
-                draft_seconds=outcome.chains.seconds,
-                draft_layer_failed=self._drafter.failed,
+                guesses=outcome.guesses,
+                draft_layer_failed=self._drafter is not None and self._drafter.failed,
                 acknowledged=outcome.acknowledged,
-                continues=continues,
-                leased_seconds=outcome.leased_seconds,
+                next_drafts=[segment.drafts for segment in following.segments] if following else None,
+                seconds=outcome.seconds,
+                miss_seconds=traffic.stalled_seconds
+                + (traffic.link_bytes + traffic.cpu_bytes) / self._miss_rate,
+                earlier=outcome.earlier,
             )
         )
         # After the answer, so that the engine need not wait for it. A cut step that is running would.
-        if not (continues and self.plan.programs.miss_counts):
+        if not (following and self.plan.programs.miss_counts):
             self._store.learn()
 
-    async def anticipate(self, window: Window, sampled: list[SampledToken]) -> None:
-        """Starts reading the n-gram rows of the tokens just sampled, which the next step likely needs."""
-        if self._ngrams and (texts := texts_after(window, sampled)):
-            await self._ngrams.begin(texts)
-
-    @property
-    def _saving(self) -> bool:
-        return self._kv_offload is not None and self._kv_offload.saving
+    async def anticipate(self, window: Window, sampled: list[SampledToken], guesses: Guesses) -> None:
+        """Starts reading the n-gram rows of the tokens just sampled and guessed, for the next step."""
+        if (
+            self._ngrams
+            and (texts := texts_after(window, sampled, guesses))
+            and self._ngrams.is_few(len(texts))
+        ):
+            await self._ngrams.begin(texts, self.on_card)
 
     def _ended_transfers(self) -> list[int]:
         return self._kv_offload.take_ended() if self._kv_offload else []
 
-    async def _transfer(self, window: Window, hooks: Hooks) -> None:
-        """Starts the window's transfers, and moves on a save that is under way."""
-        assert self._kv_offload
-        for transfer in window.transfers:
-            await self._kv_offload.start(transfer, hooks)
-        await self._kv_offload.advance(hooks, 0 if window.segments or window.transfers else _SAVE_SECONDS)
-        if not self.on_card:  # where its thread would take a core from the kernels
-            await self._kv_offload.finish(hooks)
+    @asynccontextmanager
+    async def _reading_ngrams(
+        self, window: Window, body: Shape, rows: int, progress: Callable[[], None]
+    ) -> AsyncIterator[Callable[[], Awaitable[None]] | None]:
+        """Starts to read the window's n-gram rows, and gives what waits for them."""
+        if self._ngrams is None:
+            yield None
+        elif self._ngrams.is_few(rows) and not window.segments[0].upcoming:
+            await self._ngrams.begin(texts_of(window.segments), self.on_card)
+            yield partial(self._ngrams.fill, window.segments, *self._lookups[body], self.on_card)
+        else:
+            async with self._ngrams.filling(window.segments, *self._lookups[body], progress) as filled:
+                yield filled.wait
 
-    async def _run(self, window: Window, body: Shape, hooks: Hooks) -> Outcome:
+    async def _prepare(self, window: Window, copy: StateCopy | None, hooks: Hooks) -> None:
+        """Does what comes before a window's forward pass."""
+        if copy and (shapes := self._settler.copying(copy)):
+            await self._replayer.run(shapes, 1, None, hooks)
+        if window.vocabulary and self._drafter:
+            await self._drafter.use_vocabulary(window.vocabulary, hooks)
+        if not (offload := self._kv_offload) or not (window.transfers or offload.saving):
+            return
+        for transfer in window.transfers:
+            await offload.start(transfer, hooks)
+        if window.prompt and len(window.segments[0].upcoming) <= JOB_ROWS:
+            return  # a first token is near, and saves can wait for it
+        if self.on_card:
+            await offload.advance(hooks, 0 if window.segments or window.transfers else _SAVE_SECONDS)
+        else:  # where their threads would take cores from the kernels
+            await offload.finish(hooks)
+
+    async def _run(self, window: Window, body: Shape, hooks: Hooks, masks: _Masks | None) -> Outcome:
+        began, programs, guesses = time.monotonic(), self.plan.programs, Guesses()
         rows = self._exchange.write_rows(window.segments)
         self.device.trace.passed(self._first_layer)
         if self._activation_transfer:
             self._activation_transfer.take(rows)
-        programs = self.plan.programs
+        if self._drafter:
+            self._drafter.prepare(window)
         async with self._store.window(
             rows,
             programs.most_chosen,
@@ -277,12 +342,18 @@ class Runner:
             prompt=body.kind == "prompt",
             long=programs.is_long(body),
         ):
-            sampled, ran = await self._replay(window, body, rows, hooks)
-            if window.lease:  # the next step waits for the drive and for nothing else
-                await self.anticipate(window, sampled)
-            chains = await self._drafter.chains(window, sampled, hooks, ran)
+            sampled, ran = await self._replay(window, body, rows, hooks, masks)
+            if self._drafter and self._drafter.rounds:
+                guesses = await self._drafter.collect(
+                    window, hooks, partial(self.anticipate, window, sampled)
+                )
+                ran.update(*self._drafter.rounds)
+            elif window.lease:  # the next step waits for the drive and for nothing else
+                await self.anticipate(window, sampled, [])
         if self._activation_transfer:
             self._activation_transfer.give(rows)
+        if self.rig:
+            self.rig.observe(window, sampled, guesses)
         return Outcome(
             window,
             self._ended_transfers(),
@@ -290,22 +361,29 @@ class Runner:
             shapes=ran,
             usage=self._store.leave(),
             kv_fetches=self._kv_fetches.take(),
-            chains=chains,
+            guesses=guesses,
+            seconds=time.monotonic() - began,
         )
 
     async def _replay(
-        self, window: Window, body: Shape, rows: int, hooks: Hooks
+        self, window: Window, body: Shape, rows: int, hooks: Hooks, masks: _Masks | None
     ) -> tuple[list[SampledToken], set[Shape]]:
         """Runs the body, and the head for each group of samples. Returns the tokens and the shapes run."""
         shapes = [*self._settler.before(window.segments), body]
         ran, reach = set(shapes), window.segments[0].start + rows
+        wanted = self.rig.samples(window) if self.rig else window.samples
+        if self._drafter and self._drafter.rounds:
+            hooks = hooks._replace(submitted=partial(self._drafter.queue, window))
+        if masks:
+            hooks = hooks._replace(before_last=partial(self._write_masked, wanted, masks))
         sampled: list[SampledToken] = []
-        for first in range(0, len(window.samples), JOB_ROWS):
+        for first in range(0, len(wanted), JOB_ROWS):
             if first:
                 hooks.progress()
                 self._timekeeper.collect()
-            samples = window.samples[first : first + JOB_ROWS]
-            self._exchange.write_samples(samples)
+            samples = wanted[first : first + JOB_ROWS]
+            if not masks:
+                self._exchange.write_samples(samples)
             ran.add(head := self.plan.programs.shape_for("head", len(samples)))
             await self._replayer.run([*shapes, head], rows, window.timing, hooks, reach)
             sampled += self._exchange.read_sampled(samples)
@@ -313,6 +391,10 @@ class Runner:
         if shapes:
             await self._replayer.run(shapes, rows, window.timing, hooks, reach)
         return sampled, ran
+
+    async def _write_masked(self, samples: list[SampleRequest], masks: _Masks) -> None:
+        pairs = zip(samples, await masks(), strict=True)
+        self._exchange.write_samples([replace(sample, mask=mask) for sample, mask in pairs])
 
     def _new_kernels(self, ran: set[Shape]) -> list[str]:
         """Returns the names of these shapes' kernels, unless all the shapes have run before."""

@@ -60,6 +60,7 @@ def choose(
         rope_scale=launch.options.rope_scale,
         layers=range(launch.stage.first, launch.stage.end) if launch.stage else None,
         draft=draft,
+        draft_vocabulary=launch.options.draft_vocabulary,
     )
     search = _ContextSearch(describe(file, settings), launch, target, budget)
     return search.with_larger_pool(search.best())

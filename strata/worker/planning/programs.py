@@ -11,6 +11,7 @@ from strata.ops.attention import AttentionMetadata
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.catalogue import Target
 from strata.ops.fetch import Handover, Telling, Waves, locating, told
+from strata.ops.guesses import GuessChains
 from strata.ops.program import (
     Command,
     Copy,
@@ -34,6 +35,9 @@ _SMALL_CHUNKS = (512, 64)  # rows of the shapes below the prefill, whose grids a
 _SHORT_ROWS_PER_EXPERT = 10  # on average; for more, a card's matrix engines are faster than decode's kernels
 _DECODE_ROWS = (JOB_ROWS, 1)
 
+FIRST_GUESS = "start of guesses"  # the name of the program between a head and the first round of guesses
+SHORTLIST = "draft vocabulary"  # and of the one that gives the draft layer's head other rows
+
 
 class Misses(Enum):
     """What becomes of a decode step's experts that are not on the device."""
@@ -50,8 +54,9 @@ class Shape(NamedTuple):
     them into tokens. A draft is both, for the draft layer.
     """
 
-    kind: str  # "prompt", "decode", "head", "draft", or the name of a program of `StateCopyPrograms`
+    kind: str  # "prompt", "decode", "head", "draft", or the name of a program without rows
     rows: int
+    copy: int = 0  # a list cannot be in flight twice, so each queued round of guesses has one of its own
 
     def __str__(self) -> str:
         return f"{self.kind} of {self.rows}"
@@ -85,7 +90,9 @@ class Programs:
         self.window = Mailbox(
             "window", live=4, drafted=4, tables=caches.table_bytes, rows=most * ROW.itemsize
         )
-        self.reach = Mailbox("reach of drafts", rows=JOB_ROWS * ROW.itemsize)
+        self.chains = (
+            GuessChains(self.window.device("tables"), caches.config.table_entries) if model.draft else None
+        )
         self.picks = Mailbox("picks", live=4, rows=4 * JOB_ROWS, records=JOB_ROWS * PICK.itemsize)
         # Masks are rare and choices small, so kernels reach them where they are.
         self.masks = Storage("masks", JOB_ROWS * self.sampling.mask_bytes, Kind.HOST)
@@ -104,6 +111,7 @@ class Programs:
         self.tallies = Storage("expert tallies on the host", 4 * max(total, 1), Kind.HOST)
         self._tallies = Storage("expert tallies", 4 * total, Kind.STATE, bytes(4 * total))
 
+        self.miss_counts: Storage | None = None  # a MissCounts, if decode is cut
         width = model.residual_width
         self._residual = Activations(Storage("residual", 4 * most * width, Kind.STATE).at(), width, width)
         # What a stage of a split gets from the one before, and then leaves for the next.
@@ -119,10 +127,13 @@ class Programs:
             self._bodies |= {shape: self._draft(model.draft, shape.rows) for shape in dict.fromkeys(drafts)}
         self.by_shape = {shape: without_unread(builder.commands) for shape, builder in self._bodies.items()}
         self.by_shape |= {Shape("head", rows): self._head(rows) for rows in _DECODE_ROWS if model.answers}
+        if model.draft:
+            self.by_shape |= self._around_drafts(model.draft)
         history = self.sampling.history if model.answers else None
         self.state_copies = StateCopyPrograms(caches, target, history, verifies=verifies, parks=parks)
         self.by_shape |= {Shape(name, 1): program for name, program in self.state_copies.programs.items()}
         self._smallest_first = sorted(self.by_shape)
+        self._add_copies_of_drafts()
 
         self.lookups = {
             shape: command
@@ -133,7 +144,6 @@ class Programs:
         self.most_chosen = model.description.chosen  # by a row, of a layer
         # Where a cut program leaves its chosen experts.
         self.chosen = Storage("chosen experts", max(4 * most * self.most_chosen, 4), Kind.HOST)
-        self.miss_counts: Storage | None = None  # a MissCounts, if decode is cut too
         # By layer, the later layers whose choices it predicts, with where it leaves those.
         self.predicted: dict[int, list[tuple[int, Region]]] = {}
         self.handover: Handover | None = None
@@ -149,6 +159,12 @@ class Programs:
         """Returns a window's shape. A few tokens of a prompt, such as a reply's opening, take decode's."""
         is_few = rows <= JOB_ROWS < self.prefill
         return self.shape_for("prompt" if prompt and not is_few else "decode", rows)
+
+    def guess_shapes(self, chains: int) -> list[Shape]:
+        """Returns the shape of each round of guesses that so many chains may have."""
+        shape = self.shape_for("draft", chains)
+        rounds = JOB_ROWS // min(shape.rows, 2) - 1  # their drafts must fit a window
+        return [shape if self.miss_counts else shape._replace(copy=copy) for copy in range(rounds)]
 
     def is_long(self, shape: Shape) -> bool:
         """Says whether a shape is for prompt chunks that stream whole layers of experts."""
@@ -179,8 +195,16 @@ class Programs:
             other.handover = Handover(layers, self.most_chosen, self.chosen.at(), live, rows)
         if self.short:
             other.waves = Waves(self.model.description.experts, JOB_ROWS * self.most_chosen)
-        other.by_shape = self.by_shape | {shape: other._streamed(shape, misses) for shape in self._bodies}
+        other.by_shape = {shape: program for shape, program in self.by_shape.items() if not shape.copy}
+        other.by_shape |= {shape: other._streamed(shape, misses) for shape in self._bodies}
+        if not other.miss_counts:
+            other._add_copies_of_drafts()
         return other
+
+    def _add_copies_of_drafts(self) -> None:
+        for shape in self._bodies:
+            if shape.kind == "draft":
+                self.by_shape |= dict.fromkeys(self.guess_shapes(shape.rows), self.by_shape[shape])
 
     def _prediction_regions(self, layers_ahead: int) -> dict[int, list[tuple[int, Region]]]:
         layers, nbytes = list(trunk_experts(self.model)), 4 * JOB_ROWS * self.most_chosen
@@ -272,12 +296,25 @@ class Programs:
         return self._end(builder)
 
     def _draft(self, layer: DraftLayer, rows: int) -> ProgramBuilder:
-        """Writes one guess of the draft layer for each row."""
-        builder, metadata = self._begin(Shape("draft", rows))
-        builder.commands += [self.reach.copy(), self.picks.copy(rows * PICK.itemsize)]
-        reach = replace(metadata, rows=self.reach.device("rows"))
-        self._choose(builder, layer.guess(builder, PagedForward(self.caches, builder, metadata, reach)))
+        """Writes one guess of the draft layer for each chain."""
+        chains = self.chains
+        assert chains
+        builder = ProgramBuilder(self._target, rows, chains.live)
+        builder.tallies = self._tallies_by_layer()
+        logits = layer.guess(builder, PagedForward(self.caches, builder, chains.rows, chains.seen))
+        self._choose(builder, logits, chains.picks, chains.choices)
+        chains.advance(builder, layer.ids, logits.width)
         return self._end(builder)
+
+    def _around_drafts(self, layer: DraftLayer) -> dict[Shape, list[Command]]:
+        """Writes the programs that start chains of guesses, and that change the layer's vocabulary."""
+        assert self.chains
+        starting, listing = (ProgramBuilder(self._target, 1, self.chains.live) for _ in range(2))
+        self.chains.begin(starting, self.window.device("rows"), self.choices.at(), self.model.vocab_size)
+        if not layer.shortlist:
+            return {Shape(FIRST_GUESS, 1): starting.commands}
+        layer.shortlist.fill(listing)
+        return {Shape(FIRST_GUESS, 1): starting.commands, Shape(SHORTLIST, 1): listing.commands}
 
     def _begin(self, shape: Shape) -> tuple[ProgramBuilder, AttentionMetadata]:
         """Starts a program with the copy of the window's rows and page tables to the device."""
@@ -289,9 +326,12 @@ class Programs:
             prompt=shape.kind == "prompt",
             short=shape in self.short,
         )
-        builder.tallies = {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
+        builder.tallies = self._tallies_by_layer()
         builder.commands.append(window.copy(shape.rows * ROW.itemsize))
         return builder, AttentionMetadata(window.device("rows"), window.device("tables"))
+
+    def _tallies_by_layer(self) -> dict[int, Region]:
+        return {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
 
     def _end(self, builder: ProgramBuilder) -> ProgramBuilder:
         """Ends a program with the copy of the experts' tallies to the host."""
@@ -307,11 +347,10 @@ class Programs:
         """Writes the logits and the sampling for some rows of the residual that a body has left."""
         builder = ProgramBuilder(self._target, rows, self.picks.device("live"))
         builder.commands.append(self.picks.copy(rows * PICK.itemsize))
-        self._choose(
-            builder, self.model.logits(builder, gather(builder, self._residual, self.picks.device("rows")))
-        )
+        logits = self.model.logits(builder, gather(builder, self._residual, self.picks.device("rows")))
+        self._choose(builder, logits, self.picks.device("records"), self.choices.at())
         return without_unread(builder.commands)
 
-    def _choose(self, builder: ProgramBuilder, logits: Activations) -> None:
-        picks = Picks(self.picks.device("records"), self.masks.at(), self.choices.at())
+    def _choose(self, builder: ProgramBuilder, logits: Activations, records: Region, choices: Region) -> None:
+        picks = Picks(records, self.masks.at(), choices)
         self.sampling.choose(builder, logits, self.model.logit_gain, picks, self.window.device("tables"))

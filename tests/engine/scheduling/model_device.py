@@ -13,6 +13,7 @@ from strata.engine.scheduling.prefix_cache import PrefixCache
 from strata.engine.scheduling.prompt import Prompt
 from strata.engine.scheduling.request_state import RequestState
 from strata.engine.scheduling.scheduler import Scheduler
+from strata.worker.leases import step_after
 from strata.worker.messages import (
     LOOK_BACK,
     MAX_DECODE_ROWS,
@@ -75,6 +76,12 @@ def alone(request, recurrent):
     return choices
 
 
+def announcing(output, following, seconds):
+    """The same answer, from a worker that goes on with the `following` step, if any."""
+    drafts = following and [segment.drafts for segment in following.segments]
+    return replace(output, next_drafts=drafts, seconds=seconds)
+
+
 class Device:
     """Stores tokens where a device would store their keys."""
 
@@ -85,15 +92,15 @@ class Device:
         self.parking = parking
         self.state_units = state_units
         self.lag = lag  # the windows that a save outlasts its own by
-        self.saving = None  # the latest save's transfer and state, until it ends
-        self._left = 0
+        self.saving = deque()  # each save under way, with its state if that had to leave at once, and its end
+        self._windows = 0
         self._ended = []  # transfers
 
     def run(self, window):
-        self._left -= 1
+        self._windows += 1
         for transfer in window.transfers:
             self._carry(transfer)
-        if self._left <= 0:
+        while self.saving and self.saving[0][2] <= self._windows:
             self._end_save()
         assert len({segment.sequence for segment in window.segments}) == len(window.segments)
         for segment in window.segments:
@@ -105,16 +112,18 @@ class Device:
         ]
         assert len(window.segments) == 1 if window.prompt else len(rows) <= MAX_DECODE_ROWS
         choices = [choice(*self._seen(*rows[pick.row]), pick.forced) for pick in window.samples]
-        drafts = []
+        guesses = []
         if any(segment.ahead for segment in window.segments):
-            drafts = [
+            guesses = [
                 self._guess(*pair) for pair in zip(window.segments, window.accepted(choices), strict=True)
             ]
         for segment in window.segments:
             states, end = self.states[segment.sequence], segment.start + len(segment.tokens)
             self.states[segment.sequence] = {at: states[at] for at in range(end - segment.drafted, end + 1)}
+        if window.lease and window.lease.spare is not None:
+            self.states[window.lease.spare] = {}  # as a provisional step would spoil it
         ended, self._ended = self._ended, []
-        return StepOutput(choices, drafts=drafts, acknowledged=ended)
+        return StepOutput(choices, guesses=guesses, acknowledged=ended)
 
     def _write(self, segment):
         table, states = self.tables[segment.sequence], self.states[segment.sequence]
@@ -122,7 +131,7 @@ class Device:
         table[segment.first_page :] = segment.pages
         assert segment.start + len(segment.tokens) + segment.ahead <= len(table) * PAGE_TOKENS
         assert segment.earlier == self._read(segment, segment.start)[-LOOK_BACK:]
-        state = states[segment.start] if segment.start else 0
+        state = states[segment.start] if segment.start and self.state_units else 0
         for at, token in enumerate(segment.tokens, segment.start):
             self.cells[table[at // PAGE_TOKENS]][at % PAGE_TOKENS] = token
             states[at + 1] = state = advance(state, token)
@@ -150,24 +159,25 @@ class Device:
         if transfer.restore:
             for page, unit in zip(transfer.pages, transfer.page_units, strict=True):
                 self.cells[page] = list(self.parking[unit])
-            (state,) = {self.parking[unit] for unit in units} or {0}
-            self.states[transfer.sequence] = {transfer.position: state}
+            if transfer.state_in is None:
+                (state,) = {self.parking[unit] for unit in units} or {0}
+                self.states[transfer.sequence] = {transfer.position: state}
             self._ended.append(transfer.id)
         else:
-            self._end_save()
             for unit in transfer.page_units + units:
                 self.parking[unit] = None
-            self.saving = transfer, units and self.states[transfer.sequence][transfer.position]
-            self._left = self.lag
+            state = self.states[transfer.sequence][transfer.position] if units else None
+            if units and transfer.state_in is not None:
+                self.states[transfer.state_in], state = {transfer.position: state}, None
+            self.saving.append((transfer, state, self._windows + self.lag))
 
     def _end_save(self):
-        if self.saving:
-            (transfer, state), self.saving = self.saving, None
-            self._ended.append(transfer.id)
-            for page, unit in zip(transfer.pages, transfer.page_units, strict=True):
-                self.parking[unit] = tuple(self.cells[page])
-            for unit in transfer.state_units:
-                self.parking[unit] = state
+        transfer, state, _ = self.saving.popleft()
+        self._ended.append(transfer.id)
+        for page, unit in zip(transfer.pages, transfer.page_units, strict=True):
+            self.parking[unit] = tuple(self.cells[page])
+        for unit in transfer.state_units:
+            self.parking[unit] = self.states[transfer.state_in][transfer.position] if state is None else state
 
 
 class Bench:
@@ -181,7 +191,7 @@ class Bench:
     ):
         lag, intervals = fields.pop("lag", 0), fields.pop("save_intervals", SaveIntervals())
         self.cache = PrefixCache(units, state_units, slots) if units else None
-        drafts = Drafts(spec, has_layer=fields.get("has_draft_layer", False))
+        drafts = Drafts(spec, has_layer=fields.get("has_draft_layer", False), overlaps=stages > 1)
         self.scheduler = Scheduler(
             ready(prefill, pages, **fields), parallel, drafts, self.cache, save_intervals=intervals
         )
@@ -210,20 +220,20 @@ class Bench:
         if window:
             self.planned.append(window)
         self.flights.popleft()
-        self.flights.append(window or self._leased)
+        self.flights.append(window)
+        self.flights[0] = self.flights[0] or self._leased
         return any(self.flights)
 
     def receive(self):
         if window := self.flights[0]:
             output = self.device.run(window)
-            as_sent = self.planned[-1] if self._leased else window
-            continues = window.lease > 0 and not (
-                window.stops_at(output.sampled) or self.scheduler.wants_recall
+            following = (
+                None if self.scheduler.wants_recall else step_after(window, output.sampled, output.guesses)
             )
+            self._leased = following and following.window
             seconds = 1 + self.row_seconds * sum(len(segment.tokens) for segment in window.segments)
-            steps = self.scheduler.record(as_sent, replace(output, continues=continues), seconds)
+            steps = self.scheduler.record(window, announcing(output, self._leased, seconds), seconds)
             self.flights[0] = None
-            self._leased = window.next_step(output.sampled) if continues else None
             self.windows.append((window, [step.request for step in steps]))
             for step in steps:
                 self.choices[step.request] += step.scored + step.generated
@@ -265,6 +275,7 @@ class Bench:
     def check_capacity(self):
         admission = self.scheduler.admission
         assert not admission.admitted and not admission.waiting
+        assert len(self.scheduler.cache.sequences._free) == len(self.device.tables)
         assert self.scheduler.cache.used_share == 0 and not self.scheduler.cache.transferring
         if cache := self.cache:
             parts = [part for conversation in cache.parked for part in conversation.parts]

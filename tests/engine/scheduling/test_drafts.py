@@ -8,8 +8,9 @@ import pytest
 
 from strata.engine.scheduling.drafts import Drafts
 from strata.engine.scheduling.scheduler import Scheduler
+from strata.worker.leases import step_after
 from strata.worker.messages import SampledToken, StepOutput
-from tests.engine.scheduling.model_device import Bench, ready, request, words
+from tests.engine.scheduling.model_device import Bench, announcing, ready, request, words
 
 PASSAGE = list(range(1000, 1050))
 
@@ -19,12 +20,12 @@ def noise(count, seed=0):
     return random.Random(seed).choices(range(1, 13), k=count)
 
 
-def decode(text, drafts, row_cost=lambda at: 0.1, layer_is_right=None, **fields):
-    """Each decode window's segment and seconds."""
+def decode(text, drafts, row_cost=lambda at: 0.1, layer_is_right=None, misses=0.0, leases=None, **fields):
+    """Each decode window's segment and seconds. `leases` gets the positions that waited for the engine."""
+    leases = [] if leases is None else leases
     scheduler, steps = Scheduler(ready(8, 200, **fields), 1, drafts), []
     scheduler.submit(writer := request(text[:1], len(text) - 1))
-    while sent := scheduler.plan():
-        window = sent
+    while window := scheduler.plan():
         while window:
             (segment,) = window.segments
             sampled = [SampledToken(text[segment.start + each.row + 1], 0.0, []) for each in window.samples]
@@ -32,13 +33,14 @@ def decode(text, drafts, row_cost=lambda at: 0.1, layer_is_right=None, **fields)
             guesses = [
                 (token if layer_is_right(end) else 0, 0.9) for token in text[end : end + segment.ahead]
             ]
-            seconds = 1 + row_cost(segment.start) * (len(segment.tokens) - 1) + 0.05 * segment.ahead
-            continues = window.lease > 0 and not scheduler.wants_recall
-            draft_seconds = 0.05 if segment.ahead else 0.0
-            output = StepOutput(sampled, drafts=[guesses], draft_seconds=draft_seconds, continues=continues)
-            scheduler.record(sent, output, seconds)
+            missed = misses * (1 + 0.6 * (len(segment.tokens) - 1))
+            seconds = 1 + row_cost(segment.start) * (len(segment.tokens) - 1) + 0.05 * segment.ahead + missed
+            step = None if scheduler.wants_recall else step_after(window, sampled, [guesses])
+            output = StepOutput(sampled, guesses=[guesses], miss_seconds=missed)
+            scheduler.record(window, announcing(output, step and step.window, seconds))
             steps.append((segment, seconds))
-            window = window.next_step(sampled) if continues else None
+            window = step and step.window
+        leases.append(segment.start)
     assert writer.output == text[1:]
     assert writer.proposed == sum(segment.drafted for segment, _ in steps)
     assert writer.accepted == len(writer.output) - len(steps)
@@ -58,9 +60,10 @@ def test_repeated_text_fills_the_window_up_to_its_width(spec):
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_the_window_narrows_while_drafts_are_wrong_and_widens_when_they_are_right(runs_ahead):
     steps = decode(PASSAGE * 6 + noise(1000) + PASSAGE * 6, Drafts(8), lambda at: 0.2, runs_ahead=runs_ahead)
-    assert width(steps, 100, 290) == 8
+    widest = 7.5 if runs_ahead else 8  # a lease that is recalled for a repeat runs one narrow step more
+    assert width(steps, 100, 290) >= widest
     assert width(steps, 600, 1300) < 1.1
-    assert width(steps, 1350, 1590) == 8
+    assert width(steps, 1350, 1590) >= widest
 
 
 @pytest.mark.parametrize("row_cost", [0.05, 0.2, 0.5, 0.9])
@@ -86,6 +89,27 @@ def test_a_draft_layer_rests_while_it_is_wrong_and_is_tried_again(runs_ahead):
     assert min(width(steps, 200, 490), width(steps, 2500, 2990)) > 6
     assert width(steps, 1000, 1500) < 1.1
     assert mean(segment.ahead for segment, _ in steps if 1000 <= segment.start < 1500) < 0.2
+
+
+@pytest.mark.parametrize("has_layer", [False, True])
+def test_windows_with_drafts_seldom_wait_for_the_engine(has_layer):
+    leases, text = [], list(range(1, 2000)) if has_layer else PASSAGE * 40
+    drafts = Drafts(4, has_layer=has_layer)
+    steps = decode(text, drafts, layer_is_right=lambda at: at % 7, leases=leases, runs_ahead=True)
+    assert width(steps, 200, 1900) > 3.9 and len(leases) < len(steps) / 20
+
+
+def test_rows_are_dear_from_the_start_where_each_brings_its_own_misses():
+    rng = random.Random(0)
+    right = [rng.random() < 0.7 for _ in range(999)]
+    resident, missing = (
+        decode(
+            list(range(1, 900)), Drafts(8, has_layer=True), layer_is_right=right.__getitem__, misses=misses
+        )
+        for misses in (0, 5)
+    )
+    for start, end in (10, 100), (500, 890):
+        assert 1.3 * width(missing, start, end) < width(resident, start, end)
 
 
 def test_drafts_end_at_one_that_is_less_likely_than_asked():

@@ -87,9 +87,7 @@ def test_texts_that_differ_long_after_their_last_turn_do_not_replace_each_other(
 def test_pages_that_are_still_on_the_device_are_not_carried_back():
     bench = Bench(units=100)
     talk(bench, 2)
-    assert [len(each.pages) for window, _ in bench.windows for each in window.transfers if each.restore] == [
-        1
-    ]
+    assert not any(each.restore for window, _ in bench.windows for each in window.transfers)
 
 
 @pytest.mark.parametrize("limit", [{"units": 100, "slots": 2}, {"units": 6}], ids=["slots", "memory"])

@@ -45,7 +45,7 @@ def run(scheduler):
 
 
 def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
-    scheduler = Scheduler(ready(prefill=40, pages=2, runs_ahead=True))
+    scheduler = Scheduler(ready(prefill=40, pages=2))
     scheduler.submit(request(range(64), max_tokens=3, mask=b"m"))
     windows, steps = run(scheduler)
     assert windows == [
@@ -59,8 +59,6 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
             False,
             [Segment(0, 64, [99], 1, [1], list(range(57, 64)))],
             [SampleRequest(0, SAMPLER, mask=b"m")],
-            lease=1,
-            closing=True,
         ),
         Window(
             False,
@@ -77,11 +75,22 @@ def decode_starts(bench):
     return [window.position for window in bench.planned if window.kind == "decode"]
 
 
-def test_a_lease_runs_to_the_end_of_a_page_or_of_the_output():
-    bench = Bench(pages=3, runs_ahead=True)
-    bench.serve(request(range(1, 4), max_tokens=150))
-    assert decode_starts(bench) == [3, 64, 128]
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_lease_runs_over_the_ends_of_pages_to_the_end_of_the_output(stages):
+    bench = Bench(pages=20, runs_ahead=True, stages=stages)
+    bench.serve(request(range(1, 4), max_tokens=1200))
+    assert decode_starts(bench) == [3, 576, 1152]
     assert [window.closing for window in bench.planned[1:]] == [False, False, True]
+
+
+def test_the_pages_that_a_lease_has_not_used_go_to_the_request_that_recalls_it():
+    bench = Bench(pages=4, runs_ahead=True)
+    talker = bench.submit(request([1], 250))
+    for _ in range(5):
+        bench.step()
+    newcomer = bench.submit(request(words(0, 150)))
+    bench.drain()
+    assert bench.finished == [newcomer, talker]
 
 
 def test_a_stop_token_ends_a_lease():
@@ -97,7 +106,7 @@ def test_a_lease_ends_where_a_save_is_due():
     bench = Bench(units=30, runs_ahead=True, save_intervals=SaveIntervals(decode=10))
     bench.serve(request(words(0, 40), 30))
     assert [each.position for window in bench.planned for each in window.transfers] == [40, 50, 60, 69]
-    assert decode_starts(bench) == [40, 50, 60, 64]
+    assert decode_starts(bench) == [40, 50, 60]
 
 
 @pytest.mark.parametrize("event", ["cancel", "arrival"])
@@ -332,6 +341,26 @@ def test_only_a_conversations_own_next_turn_waits_for_its_last_save(goes_on):
     assert (second.cached, bench.finished) == (100 * goes_on, [first, second])
 
 
+@pytest.mark.parametrize("keeps_reply", [False, True])
+def test_a_next_turn_restores_nothing_while_its_state_is_on_the_device(keeps_reply):
+    bench, prompt = Bench(prefill=200, units=300, state_units=1, lag=2), words(0, 100)
+    for turn in range(6):
+        last = bench.serve(model_device.request([*prompt, END, 1, 2], 20))
+        assert turn == 0 or last.cached >= len(prompt) - 51 - 20 * (not keeps_reply)
+        prompt = [*(last.prompt.ids + last.output if keeps_reply else [*prompt, END, 3]), *words(turn, 50)]
+    transfers = [each for window in bench.planned for each in window.transfers]
+    assert all(not each.restore and each.state_in is not None for each in transfers)
+
+
+def test_a_state_that_has_given_up_its_sequence_comes_back_from_ram():
+    bench = Bench(prefill=200, parallel=1, units=30, state_units=1)
+    for seed in range(2):
+        bench.serve(request(words(seed, 100)))
+    assert bench.serve(request(words(0, 120))).cached == 100
+    (restore,) = (each for window in bench.planned for each in window.transfers if each.restore)
+    assert (restore.state_in, restore.pages) == (None, [])
+
+
 def test_a_save_that_fails_late_costs_no_other_request_its_life():
     bench = Bench(units=30, lag=3)
     talker, saver = bench.submit(request([1], 20)), bench.submit(request(words(0, 50), 9))
@@ -345,6 +374,7 @@ def test_a_save_that_fails_late_costs_no_other_request_its_life():
 def test_a_restore_that_kills_the_device_costs_no_request_its_life():
     bench = Bench(units=30)
     bench.serve(request(words(0, 100)))
+    bench.fault()  # so that its pages are no longer on the device
     talker = bench.submit(request([1], 20))
     bench.step()
     requests = [talker, bench.submit(request(words(0, 120), 5))]
@@ -381,7 +411,7 @@ def test_amid_arrivals_cancels_and_faults_each_request_gets_what_it_would_alone(
         slots=rng.choice([1, 3, 8]),
         spec=rng.choice([0, 2, 8]),
         stages=stages,
-        runs_ahead=stages == 1 and rng.random() < 0.7,
+        runs_ahead=rng.random() < 0.7,
         has_draft_layer=rng.random() < 0.3,
         lag=rng.choice([0, 1, 6]),
         save_intervals=SaveIntervals(prompt=150, decode=25),

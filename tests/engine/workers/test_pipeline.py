@@ -43,11 +43,11 @@ async def test_a_fault_in_one_stage_rolls_all_back(tiny_gguf, workers, incidents
 
 async def test_each_stage_parks_its_part_of_a_conversation_in_a_memory_of_its_own(tiny_gguf, workers):
     async with Engine.open(tiny_gguf, **TWO_CARDS) as engine:
-        for cached in 0, 39:
-            assert (await collect(engine.generate([1] * 40, max_tokens=1)))[-1].cached_tokens == cached
-    first, last = (workers.transfers(pid)[:2] for pid in workers.pids()[1:])
+        for length, cached in (70, 0), (40, 39), (70, 69):  # the second spoils the first page on the cards
+            assert (await collect(engine.generate([1] * length, max_tokens=1)))[-1].cached_tokens == cached
+    first, last = (workers.transfers(pid)[:3] for pid in workers.pids()[1:])
     assert first == last
-    assert [transfer.restore for transfer in first] == [False, True]
+    assert [transfer.restore for transfer in first] == [False, False, True]
     assert len({launch.parking for launch in stages(workers)} - {None}) == 2
 
 

@@ -420,7 +420,7 @@ async def test_a_cancel_recalls_a_lease_at_once(tiny_gguf, workers):
         workers.release()
         await eventually(lambda: not engine.activity.context_share)
         assert engine.activity.completion_tokens == 6
-        assert [window.lease for window in workers.windows()] == [0, 48]
+        assert [window.lease and window.lease.ends for window in workers.windows()] == [None, [50]]
         assert ids(await collect(engine.generate([1], max_tokens=20))) == COUNT[:20]
 
 

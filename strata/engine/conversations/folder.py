@@ -1,0 +1,186 @@
+"""The folder of conversations, which several servers may share. All here blocks, and runs on threads.
+
+A file never changes once it has its name, which is random. So there are no locks: at worst two servers keep
+the same conversation, or one finds that the other has just removed a file.
+"""
+
+import errno
+import os
+import secrets
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from strata._paths import cache_dir
+from strata.engine.conversations.header import (
+    CHECKSUM,
+    PREFIX,
+    DamagedError,
+    Header,
+    body_length,
+    decode,
+    encode,
+)
+from strata.engine.conversations.memory import CacheMemory, Part
+from strata.linux.files import drop_cached, whole_file
+
+SUFFIX = ".conversation"
+_MOST_FILES = 256
+_FREE_BYTES = 1 << 30  # that are left of the disk
+_ABANDONED_SECONDS = 3600  # after which an unfinished file is taken to be a killed server's
+
+
+class AbandonedError(Exception):
+    """Nobody wants a file to be finished any more."""
+
+
+class Stored(NamedTuple):
+    """A conversation in the folder."""
+
+    path: Path
+    header: Header
+    start: int  # the offset of its first part
+
+
+def conversations_dir() -> Path:
+    return Path(os.environ.get("STRATA_CONVERSATIONS") or cache_dir() / "conversations").expanduser()
+
+
+class Folder:
+    """The conversations of all models, in at most `most_bytes`. The least recently used give way."""
+
+    def __init__(self, path: Path, most_bytes: int) -> None:
+        self.path = path
+        self._most_bytes = most_bytes
+        self._known: dict[Path, Stored | None] = {}  # None for a file that is of no use to this server
+
+    def stored(self, model: bytes, layout: str, scope: bytes) -> list[Stored]:
+        """Returns the conversations that were computed by this very model, for this scope."""
+        known = {
+            path: self._known[path] if path in self._known else _open(path, model, layout)
+            for path in self._paths()
+        }
+        self._known = known
+        return [
+            each
+            for each in known.values()
+            if each and (each.header.model, each.header.scope) == (model, scope)
+        ]
+
+    def write(
+        self, header: Header, parts: Sequence[Part], memory: CacheMemory, is_wanted: Callable[[], bool]
+    ) -> None:
+        """Keeps a conversation in place of its earlier turns, unless it adds nothing. Raises OSError.
+
+        The parts' memory is only known to be theirs for as long as the file `is_wanted`.
+        """
+        others = self.stored(header.model, header.layout, header.scope)
+        if container := next((each for each in others if each.header.contains(header)), None):
+            return touch(container)
+        start = len(encode(header))
+        self._make_room(
+            start + header.pages * memory.page_bytes + len(header.checkpoints) * memory.state_bytes
+        )
+        with (
+            whole_file(self.path / f"{secrets.token_hex(16)}{SUFFIX}", mode=0o600) as path,
+            path.open("r+b") as file,
+        ):
+            file.seek(start)
+            checksums = bytearray()
+            for part in parts:
+                checksum = 0
+                for descriptor, offset, nbytes in memory.pieces(part):
+                    file.write(data := os.pread(descriptor, nbytes, offset))
+                    checksum = zlib.crc32(data, checksum)
+                checksums += CHECKSUM.pack(checksum)
+                if not is_wanted():
+                    raise AbandonedError
+            file.seek(0)
+            file.write(encode(replace(header, checksums=bytes(checksums))))
+            file.flush()
+            os.fsync(file.fileno())
+            drop_cached(file.fileno(), 0, 0)  # the RAM is better spent on experts
+        for each in others:
+            if each.header.is_replaced_by(header):
+                remove(each)
+        return None
+
+    def _paths(self, suffix: str = SUFFIX) -> list[Path]:
+        return list(self.path.glob(f"*{suffix}"))
+
+    def _files(self, suffix: str = SUFFIX) -> Iterator[tuple[float, int, Path]]:
+        """Yields the time of last use, the size and the path of each file that is still there."""
+        for path in self._paths(suffix):
+            with suppress(FileNotFoundError):
+                status = path.stat()
+                yield status.st_mtime, status.st_size, path
+
+    def _make_room(self, nbytes: int) -> None:
+        """Removes files for a new one to fit the cap. If it cannot fit, that raises OSError and none goes."""
+        if nbytes > self._most_bytes:
+            raise OSError(
+                errno.EFBIG, f"it takes {nbytes >> 20:,} MiB, more than conversation_disk_mib allows"
+            )
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for modified, _, path in self._files(f"{SUFFIX}.partial"):
+            if modified < time.time() - _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+        files, leaving = sorted(self._files(), reverse=True), []
+        while len(files) >= _MOST_FILES or sum(size for _, size, _ in files) + nbytes > self._most_bytes:
+            leaving.append(files.pop())
+        if shutil.disk_usage(self.path).free + sum(size for _, size, _ in leaving) < nbytes + _FREE_BYTES:
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
+        for _, _, path in leaving:
+            path.unlink(missing_ok=True)
+
+
+def read_parts(stored: Stored, parts: Sequence[tuple[int, Part]], memory: CacheMemory) -> None:
+    """Fills parts, each of which comes with its number in the file. Raises DamagedError or OSError."""
+    header, buffer = stored.header, memoryview(b"")
+    with stored.path.open("rb", buffering=0) as file:
+        for number, part in parts:
+            pages = min(number, header.pages)
+            at, checksum = stored.start + pages * memory.page_bytes + (number - pages) * memory.state_bytes, 0
+            for descriptor, offset, nbytes in memory.pieces(part):
+                buffer = buffer if len(buffer) >= nbytes else memoryview(bytearray(nbytes))
+                if os.preadv(file.fileno(), [data := buffer[:nbytes]], at) != nbytes:
+                    raise DamagedError
+                if os.pwrite(descriptor, data, offset) != nbytes:
+                    raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+                at, checksum = at + nbytes, zlib.crc32(data, checksum)
+            if checksum != header.checksum(number):
+                raise DamagedError
+
+
+def touch(stored: Stored) -> None:
+    """Notes that a conversation has been used."""
+    with suppress(OSError):
+        os.utime(stored.path)
+
+
+def remove(stored: Stored) -> None:
+    with suppress(OSError):
+        stored.path.unlink()
+
+
+def _open(path: Path, model: bytes, layout: str) -> Stored | None:
+    """Reads the header of a file that is our user's and suits this model. A damaged one is removed."""
+    with suppress(OSError), path.open("rb") as file:
+        try:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                return None
+            if (length := body_length(prefix := file.read(PREFIX.size))) is None:
+                return None
+            header = decode(prefix, file.read(length))
+        except DamagedError:
+            path.unlink()
+            return None
+        if (header.model, header.layout) == (model, layout):
+            return Stored(path, header, PREFIX.size + length)
+    return None
