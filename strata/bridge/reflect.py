@@ -33,6 +33,10 @@ _LINKAGE_IMPORT = 1
 
 _READING_EXT_INSTS = (171, 173, 174, 179, 185)  # of OpenCL.std: the vload family, and prefetch
 
+_OP_STORE = 62
+_POINTER_HOLDERS = (28, 30, 32)  # the types of arrays, structs and pointers
+_STORED = 0  # no value has this id
+
 # For each opcode, the operands that its result may point into.
 _DERIVES = {
     **dict.fromkeys((65, 66, 67, 70), slice(2, 3)),  # access chains
@@ -42,8 +46,7 @@ _DERIVES = {
 }
 # The operands that are written through, or that escape to where they cannot be followed.
 _WRITES = {
-    62: slice(0, 2),  # Store
-    **dict.fromkeys((63, 64, 228, 5576), slice(0, 1)),  # CopyMemory, AtomicStore, SubgroupBlockWrite
+    **dict.fromkeys((62, 63, 64, 228, 5576), slice(0, 1)),  # Store, CopyMemory, AtomicStore, a block write
     **dict.fromkeys((*range(229, 243), 5614, 5615, 6035), slice(2, 3)),  # atomic updates
     80: slice(2, None),  # CompositeConstruct
     82: slice(2, 3),  # CompositeInsert
@@ -183,9 +186,17 @@ class _PointerFlow:
         self._imports = imports
         self._origins: defaultdict[int, list[int]] = defaultdict(list)
         self._targets: list[int] = []
+        self._holder_types: set[int] = set()
 
     def read(self, opcode: int, operands: Sequence[int]) -> None:
-        if opcode in _DERIVES:
+        # A pointer that is loaded may be any that was stored, as in a struct that stayed in private memory.
+        if opcode == _OP_STORE:
+            self._origins[_STORED].append(operands[1])
+        if opcode in _POINTER_HOLDERS:
+            self._holder_types.add(operands[0])
+        elif opcode == _OP_LOAD and operands[0] in self._holder_types:
+            self._origins[operands[1]].append(_STORED)
+        elif opcode in _DERIVES:
             self._origins[operands[1]] += operands[_DERIVES[opcode]]
         elif opcode in _WRITES:
             self._targets += operands[_WRITES[opcode]]

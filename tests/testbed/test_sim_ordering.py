@@ -5,6 +5,9 @@ import ctypes
 import pytest
 
 from strata._errors import DeviceLostError
+from strata._paths import SPIRV_DIR
+from strata.bridge.reflect import Reflection
+from strata.ops.manifest import MANIFEST
 from strata.testbed.sim import replay
 from strata.ze import bindings as ze
 from strata.ze.api import new
@@ -233,3 +236,19 @@ async def test_a_lost_card_is_silent_until_asked_and_then_takes_no_work(bench, m
     ):
         with refused("more work was asked of a device already reported lost"):
             work()
+
+
+@pytest.mark.long
+def test_no_input_of_a_shipped_kernel_is_taken_for_a_write():
+    """Otherwise two readers of one allocation would be refused as a hazard."""
+    for path in SPIRV_DIR.glob("*.spv"):
+        source, *_, target = path.stem.split(".")
+        if target in ("gpu", "xmx8", "xmx16"):
+            kernels = MANIFEST.sources[source].targets[target].kernels
+            for name, writes in Reflection(path.read_bytes()).written_parameters().items():
+                roles = {
+                    each.role
+                    for each, written in zip(kernels[name].arguments, writes, strict=True)
+                    if written
+                }
+                assert roles <= {"out"}, f"{path.name}: {name}"

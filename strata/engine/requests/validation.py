@@ -232,6 +232,9 @@ class RequestValidator:
             raise too_long(f"{len(prompt)} tokens", self.max_context, len(prompt))
         if len(prompt) == self.max_context and generates:
             raise too_long(f"{len(prompt)} tokens, and one to generate", self.max_context, len(prompt))
+        ids = cast(list[int], list(prompt))
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:  # at the speed of C
+            return ids
         return [token_id("the prompt", token, self.vocab_size) for token in prompt]
 
     def _sampler(self, options: Mapping[str, Any], prompt_length: int) -> Sampler:
