@@ -16,11 +16,10 @@ from strata._tasks import in_thread, together
 from strata._types import Chat, Done, Event, Generation, Sampling, Started
 from strata._upstream import UpstreamVariables, note_unneeded
 from strata.devices import fault_routing
-from strata.engine.opening.loading import ResolvedModel, build_text, resolve_model
+from strata.engine.opening.loading import ResolvedModel, build_draft_vocabulary, build_text, resolve_model
 from strata.engine.opening.sizing import with_size
 from strata.engine.profiles.learning import Learner, NamedProfiles
 from strata.engine.requests.validation import RequestValidator, id_sequence, token_id
-from strata.engine.scheduling.draft_vocabulary import DraftVocabulary, token_groups
 from strata.engine.workers.launcher import Launcher, launch_for, survey
 from strata.engine.workers.split import launches_for
 from strata.engine.workers.supervisor import Supervisor
@@ -82,10 +81,7 @@ class Engine:
                 thinks_by_default=text.thinks_by_default,
             )
             logger.info("loaded %s on %s with a context of %d", resolved.file.path, device, context)
-            vocabulary = None
-            if ready.draft_vocabulary:
-                groups = await in_thread(lambda: token_groups(map(text.piece, range(resolved.vocab_size))))
-                vocabulary = DraftVocabulary(groups, ready.draft_vocabulary)
+            vocabulary = await build_draft_vocabulary(resolved, text, ready.draft_vocabulary)
             supervisor = Supervisor(launcher, ready, learner, options, resolved.expert_shape[1], vocabulary)
             engine = cls.__new__(cls)
             engine._model = resolved

@@ -100,16 +100,18 @@ class Scatterer:
             rows[landed] = self._row_at[within[landed] - places[first]]
             first = end
 
-    def start(self, offsets: Sequence[int]) -> None:
-        """Starts to read the rows at up to DEPTH offsets, in any order.
+    def start(self, offsets: Sequence[int], started: int = 0) -> None:
+        """Starts to read the rows at up to DEPTH offsets, in any order. The first may have been `started`.
 
         This is plain Python: numpy's code has left the caches by the time that a decode step ends, and then
         costs ten microseconds a call.
         """
         if self.refusal:
             raise OSError(*self.refusal.args)
-        self._lone, self._sent, self._ended = offsets, 0, 0
-        for index, offset in enumerate(offsets):
+        self._lone = offsets
+        if not started:
+            self._sent = self._ended = 0
+        for index, offset in enumerate(offsets[started:], started):
             skip, place = offset % _PAGE, self._pages_at + index * self._lone_bytes
             size = (skip + self._nbytes + _PAGE - 1) // _PAGE * _PAGE
             _RANGE.pack_into(

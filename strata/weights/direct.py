@@ -236,6 +236,16 @@ class DirectReader:
             return Burst(path, offsets, nbytes, scatterer, started=False)
         return Burst(path, offsets, nbytes, scatterer, started=True)
 
+    def extend_burst(self, burst: Burst, offsets: Sequence[int]) -> Burst:
+        """Adds reads to a burst that has not been finished, up to DEPTH in all."""
+        longer = burst._replace(offsets=[*burst.offsets, *offsets])
+        if burst.started:
+            try:
+                burst.scatterer.start(longer.offsets, len(burst.offsets))
+            except OSError:
+                return longer._replace(started=False)
+        return longer
+
     async def finish_burst(self, burst: Burst, spin: bool) -> list[bytes]:
         """Waits for a burst and returns its rows.
 

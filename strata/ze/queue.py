@@ -181,12 +181,13 @@ class Submission:
         on_progress: Callable[[int], None] | None = None,
         expected: float | None = None,
         longest_nap: float = LONGEST_NAP,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         """Polls until the lists have finished or signalled `until`, or `timeout` passes without progress.
 
         Each event of `progress`, as it is signalled in order, restarts the deadline and has its index
         passed to `on_progress`. `expected` is the likely duration in seconds since the submit.
-        `longest_nap` bounds how late the end may be noticed.
+        `longest_nap` bounds how late the end may be noticed. `meanwhile` is called between looks.
         """
         if not 0 < timeout < math.inf:
             raise ValueError(f"a wait needs a positive, finite timeout, not {timeout}")
@@ -211,6 +212,7 @@ class Submission:
                 note_progress()
             if finished:
                 return None
+            meanwhile()
             if now >= status_due or not left:
                 status_due = now + _STATUS_INTERVAL
                 queue.check_status()

@@ -6,11 +6,11 @@ import jsonschema
 import pytest
 
 import strata
-from strata.engine.scheduling.drafts import Drafts
 from tests.support import chat_models
 from tests.support.devices import DEVICES
 from tests.support.engines import collect, ids, text
 from tests.support.faulty_engines import Model
+from tests.support.oracle import choose_drafts_by
 
 HI = [{"role": "user", "content": "hi"}]
 SCHEMA = {
@@ -54,7 +54,7 @@ async def test_answers_match_a_schema_and_neither_drafts_nor_a_fault_change_them
         assert events[-1].finish_reason == "stop"
         assert 5 < events[-1].reasoning_tokens <= 5 + len("\n</think>")
     assert len({text(events) for events in plain}) > 4
-    monkeypatch.setattr(Drafts, "choose", choose)
+    choose_drafts_by(monkeypatch, choose)
     async with opened(tmp_path, "markup", "lost@30", conversation_cache_mib=0) as engine:
         drafted = await answers(engine)
         assert engine.status.restarts == 1

@@ -19,6 +19,7 @@ from tests.support import draft_files
 from tests.support.answers import answer, greedy
 from tests.support.devices import DEVICES, slow_on_sims
 from tests.support.local_runner import CONTEXT, local_runner
+from tests.support.oracle import choose_drafts_by
 from tools.references.reference_models import DRAFT_RECIPES, VOCABULARY
 
 pytestmark = pytest.mark.long
@@ -141,7 +142,7 @@ async def test_one_norm_over_all_streams_is_a_difference_that_would_show(files, 
 async def test_an_engine_drafts_from_it_and_answers_the_same(files, name, options, monkeypatch):
     """Random weights guess badly, so every guess is given a row."""
     monkeypatch.setattr(Drafts, "depth", lambda *_: 3)
-    monkeypatch.setattr(Drafts, "choose", all_of_the_layer_s)
+    choose_drafts_by(monkeypatch, all_of_the_layer_s)
     files, prompt = files(name), draft_files.recorded(name)["prompt"]
     options = {"device": DEVICES[0], "max_context": 256} | options
     async with strata.Engine.open(files.model, mtp=False, **options) as engine:
@@ -159,7 +160,7 @@ async def test_an_engine_drafts_from_it_and_answers_the_same(files, name, option
 
 async def test_a_chain_ends_at_a_guess_that_is_too_unlikely(files, monkeypatch):
     monkeypatch.setattr(Drafts, "depth", lambda *_: 3)
-    monkeypatch.setattr(Drafts, "choose", all_of_the_layer_s)
+    choose_drafts_by(monkeypatch, all_of_the_layer_s)
     prompt, proposed = draft_files.recorded("qwen35")["prompt"], []
     for least in (0, 0.3, 1):
         async with strata.Engine.open(files("qwen35").model, device=DEVICES[0], spec_min_p=least) as engine:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import strata
-from strata.engine.scheduling.drafts import Drafts
 from tests.support.answers import answer
 from tests.support.devices import DEVICES
+from tests.support.oracle import choose_drafts_by
 from tests.support.reference_files import recorded
 
 pytestmark = pytest.mark.long
@@ -41,7 +41,7 @@ async def test_two_tokens_after_a_draft_follow_the_model(model, monkeypatch):
                     expected[second, third] += SAMPLES * p * q * r
         (likeliest, _), *_ = expected.most_common(1)
         drafts = lambda _, jobs, limits, *rows: [[likeliest[0]][:limit] for limit in limits]  # noqa: E731
-        monkeypatch.setattr(Drafts, "choose", drafts)
+        choose_drafts_by(monkeypatch, drafts)
         runs = []
         for seeds in np.arange(SAMPLES).reshape(-1, 100).tolist():
             runs += await asyncio.gather(

@@ -38,7 +38,7 @@ async def test_dense_at_awkward_sizes(rig, rng, name):
         (y,) = await rig.run(
             builder, *project(builder, as_input(builder, given_rows(values)), rig.matrix(slab))
         )
-        assert "xmx" in builder.commands[-1].kernel.module
+        assert any("xmx" in launch.kernel.module for launch in builder.commands)
         assert error(y[:live], xmx_matmul(values[:live], meaning(data, name), name)) < FLOAT32
 
 

@@ -36,7 +36,7 @@ async def test_chunks_and_decode_differ_only_by_rounding(tmp_path, device, archi
         tokens, _ = await greedy(engine, PROMPT[:50], 25)
         text = PROMPT[:50] + [token.id for token in tokens]
         whole = await prompt_logprobs(engine, text)
-        assert (await greedy(engine, PROMPT[:50], 25))[0] == tokens
+        assert (await greedy(engine, PROMPT[:50], 25, cache_prompt=False))[0] == tokens
     async with strata.Engine.open(path, device=device, prefill=13) as engine:
         chunked = await prompt_logprobs(engine, text)
     assert np.allclose(whole, chunked, rtol=0, atol=0.01)

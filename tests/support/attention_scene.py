@@ -3,6 +3,7 @@
 from strata.ops.attention import attend
 from strata.ops.cases import attention
 from strata.ops.cases.case import given_rows
+from strata.ops.program import kernels_of
 
 ENTRIES = 40  # pages of a sequence
 
@@ -14,6 +15,6 @@ class Scene(attention.Scene):
     async def attend(self, rig, queries, rows, prompt=False, xmx=False, **options):
         builder = rig.builder(len(queries), len(rows), prompt, xmx=xmx)
         y = attend(builder, self.metadata(rows), given_rows(queries), self.heads, self.cache, **options)
-        assert ("xmx" in builder.commands[0].kernel.module) == xmx
+        assert ("xmx" in next(kernels_of(builder.commands)).module) == xmx
         (y,) = await rig.run(builder, y)
         return y[: len(rows)]

@@ -2,6 +2,7 @@
 
 import itertools
 
+from strata.engine.scheduling import leasing
 from strata.engine.scheduling.drafts import Drafts
 
 
@@ -13,7 +14,7 @@ class Oracle:
         self.given = set()  # (drafts, how many of them were right)
         self._vocab_size = vocab_size
         self._plans = itertools.cycle([(7, right) for right in range(8)] + [(1, 0), (1, 1), (3, 1), (0, 0)])
-        monkeypatch.setattr(Drafts, "choose", self._choose)
+        choose_drafts_by(monkeypatch, self._choose)
 
     def _choose(self, requests, limits, rows, spare):
         chosen = []
@@ -27,3 +28,9 @@ class Oracle:
             spare -= len(drafts)
             chosen.append(drafts)
         return chosen
+
+
+def choose_drafts_by(monkeypatch, choose):
+    """Has `choose` stand in for `Drafts.choose`. Without leases, no worker chooses any itself."""
+    monkeypatch.setattr(Drafts, "choose", choose)
+    monkeypatch.setattr(leasing, "grant", lambda *_: None)

@@ -179,7 +179,9 @@ async def test_a_few_tokens_get_their_rows_whatever_was_begun_before(stored, cac
                 rng.choices([1, 2, END_OF_TEXT], k=rng.randrange(least, 8)) for least in (0, 1)
             )
             segments = [Segment(0, len(earlier), tokens, 0, [], earlier)]
-            await feed.begin(rng.choice([texts_of(segments), [[5, 6, rng.randrange(99)]]]))
+            for _ in range(rng.randrange(4)):  # some of its tokens, all of them, or others besides
+                guessed = [[5, 6, rng.randrange(99)]] * rng.randrange(2)
+                await feed.begin(texts_of(segments)[: rng.randrange(9)] + guessed)
             await feed.fill(segments, count, target, spin)
             await anyio.lowlevel.checkpoint()
             rows = np.array(target).reshape(-1, ROW_BYTES)[: count.cast("I")[0]]
@@ -198,11 +200,13 @@ def test_each_span_is_expected_to_go_on_after_the_drafts_that_stood():
         Segment(2, 0, [5], 0, []),
     ]
     window = Window(False, segments, [SampleRequest(row, Sampler()) for row in (0, 1, 2, 4)])
-    assert texts_after(window, choosing(2, 9, 8, 7)) == [[*earlier[2:], 1, 2, 9], [5, 7]]
-    assert texts_after(Window(False, segments, []), []) == []
+    assert texts_after(window, choosing(2, 9, 8, 7), []) == [[*earlier[2:], 1, 2, 9], [5, 7]]
+    guesses = [[], [], [(6, 0.5), (4, 0.5)]]
+    assert texts_after(window, choosing(2, 9, 8, 7), guesses)[1:] == [[5, 7], [5, 7, 6], [5, 7, 6, 4]]
+    assert texts_after(Window(False, segments, []), [], []) == []
 
 
 @pytest.mark.parametrize(("forced", "expected"), [(None, [[1, 2, 3]]), (3, [])])
 def test_a_prompt_is_expected_to_go_on_once_it_has_chosen(forced, expected):
     window = Window(True, [Segment(0, 0, [1, 2], 0, [])], [SampleRequest(1, Sampler(), forced=forced)])
-    assert texts_after(window, choosing(3)) == expected
+    assert texts_after(window, choosing(3), []) == expected

@@ -1,11 +1,9 @@
-"""Measures what speculation, batching and the conversation cache gain, beside the engine without each.
+"""Measures what drafts from repeated text and batching gain, beside the engine without each.
 
-python -m tools.bench.agents drafts|window|streams|turns MODEL [--repeats N] [flags of strata-serve]
+python -m tools.bench.agents drafts|streams MODEL [--repeats N] [flags of strata-serve]
 
 drafts   a real model rewrites a pasted source file, and writes prose
-window   the cost of a window with three drafts, all of them rejected
 streams  eight requests at once
-turns    the next turn of a conversation of 8,000 tokens
 """
 
 import argparse
@@ -15,18 +13,15 @@ import inspect
 import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import strata
 from strata.cli.arguments import parse_serve
 from strata.cli.bench import step_line, step_times
 from strata.cli.flags import engine_options
-from strata.engine.scheduling.drafts import Drafts
-from strata.engine.scheduling.request_state import RequestState
 
 _Open = Callable[..., AbstractAsyncContextManager[strata.Engine]]
 
@@ -38,7 +33,6 @@ _TASKS = {
 }
 _TOKENS = 256
 _STREAMS = 8
-_CONVERSATION, _TURN = 8000, 100  # tokens
 # As in `strata bench`: random output uses the experts evenly.
 _AT_RANDOM: dict[str, Any] = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True}
 
@@ -88,28 +82,6 @@ async def _drafts(opened: _Open, repeats: int) -> None:
             )
 
 
-async def _window(opened: _Open, repeats: int) -> None:
-    def drafting(engine: strata.Engine, drafts: int) -> AbstractContextManager[object]:
-        def choose(
-            _: Drafts, requests: Sequence[RequestState], limits: Sequence[int], *rows: int
-        ) -> list[list[int]]:
-            return [_random_ids(engine, min(drafts, limit)) for limit in limits]
-
-        return mock.patch.object(Drafts, "choose", choose)
-
-    async def seconds(engine: strata.Engine, drafts: int) -> float:
-        with drafting(engine, drafts):
-            _, done = await _finish(engine.generate(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM))
-        return done.decode_seconds / (_TOKENS - 1 - done.drafts_accepted)
-
-    async with opened(max_context=2048, mtp=False) as engine:
-        one, four = await _in_turns(repeats, partial(seconds, engine, 0), partial(seconds, engine, 3))
-        print(f"a window of 4 tokens: {four * 1e3:.2f} ms against {one * 1e3:.2f}, {four / one:.2f}x")
-        for drafts in (0, 3):
-            with drafting(engine, drafts):
-                await _explain(f"{1 + drafts} in a window", engine, 1)
-
-
 async def _streams(opened: _Open, repeats: int) -> None:
     async def rate(engine: strata.Engine, streams: int) -> float:
         asked = [
@@ -125,25 +97,7 @@ async def _streams(opened: _Open, repeats: int) -> None:
         await _explain(f"{_STREAMS} streams", engine, _STREAMS)
 
 
-async def _turns(opened: _Open, repeats: int) -> None:
-    async def first_token(engine: strata.Engine, prompt: list[int]) -> tuple[float, list[int], strata.Done]:
-        began = time.perf_counter()
-        ids, done = await _finish(engine.generate(prompt, max_tokens=1, **_AT_RANDOM))
-        return time.perf_counter() - began, ids, done
-
-    async with opened(max_context=_CONVERSATION + 2 * _TURN) as engine:
-        for _ in range(repeats):
-            text = _random_ids(engine, _CONVERSATION)
-            cold, reply, _ = await first_token(engine, text)
-            await first_token(engine, _random_ids(engine, 3 * _TURN))  # which takes over the device's state
-            warm, _, done = await first_token(engine, text + reply + _random_ids(engine, _TURN))
-            print(
-                f"{_TURN} more tokens after {done.cached_tokens:,} cached ones: {warm:.3f} s "
-                f"against {cold:.2f} s cold, {warm / cold:.1%}"
-            )
-
-
-_TESTS = {"drafts": _drafts, "window": _window, "streams": _streams, "turns": _turns}
+_TESTS = {"drafts": _drafts, "streams": _streams}
 
 
 def main() -> None:

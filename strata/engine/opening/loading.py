@@ -22,6 +22,7 @@ from strata.worker.launch import ModelFiles
 
 if TYPE_CHECKING:
     from strata.engine.requests.text import TextProcessor
+    from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
     from strata.models.architecture import Architecture
     from strata.weights.gguf_files.fingerprint import Fingerprint
     from strata.weights.gguf_files.model_file import ModelFile
@@ -95,6 +96,19 @@ async def build_text(model: ResolvedModel) -> "TextProcessor":
         return TextProcessor(model.file, model.vocab_size)
 
     return await in_thread(build)
+
+
+async def build_draft_vocabulary(
+    model: ResolvedModel, text: "TextProcessor", size: int
+) -> "DraftVocabulary | None":
+    """Sorts the model's tokens by language, if its draft layer chooses among `size` of them."""
+
+    def build() -> "DraftVocabulary":
+        from strata.engine.scheduling.draft_vocabulary import DraftVocabulary, token_groups
+
+        return DraftVocabulary(token_groups(map(text.piece, range(model.vocab_size))), size)
+
+    return await in_thread(build) if size else None
 
 
 def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], None]) -> ResolvedModel:

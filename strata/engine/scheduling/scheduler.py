@@ -2,13 +2,13 @@
 
 from collections import deque
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from strata.engine.scheduling import leasing
 from strata.engine.scheduling.admission import Admission
 from strata.engine.scheduling.cache_manager import CacheManager, SaveIntervals
-from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
 from strata.engine.scheduling.drafts import Drafts
 from strata.engine.scheduling.prefix_cache import PrefixCache
 from strata.engine.scheduling.request_state import RequestPhase, RequestState, RequestUpdate
@@ -27,6 +27,9 @@ from strata.worker.messages import (
     StepOutput,
     Window,
 )
+
+if TYPE_CHECKING:
+    from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
 
 DECODE_SHARE = 0.25  # of a chunk's time, for which the other requests decode before the next chunk
 _FOLLOW_TOKENS = 32  # of output, between two looks at the language of the draft vocabulary
@@ -58,7 +61,7 @@ class Scheduler:
         prefix_cache: PrefixCache | None = None,
         *,
         save_intervals: SaveIntervals = SaveIntervals(),  # noqa: B008
-        vocabulary: DraftVocabulary | None = None,
+        vocabulary: "DraftVocabulary | None" = None,
     ) -> None:
         self.ready = ready  # of the latest workers
         self.cache = CacheManager(sequences, ready.pages, prefix_cache, save_intervals)

@@ -18,7 +18,6 @@ from strata.engine.conversations.archive import Archive
 from strata.engine.conversations.folder import Folder, conversations_dir
 from strata.engine.conversations.memory import CacheMemory
 from strata.engine.profiles.learning import Learner
-from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
 from strata.engine.scheduling.drafts import Drafts
 from strata.engine.scheduling.prefix_cache import prefix_cache_for
 from strata.engine.scheduling.request_state import RequestState, RequestUpdate
@@ -30,6 +29,7 @@ from strata.worker.messages import Ready, StepOutput, Window
 
 if TYPE_CHECKING:
     from strata.engine.requests.reply import Reply
+    from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Supervisor:
         learner: Learner,
         options: EngineOptions,
         experts_in_layer: int,
-        vocabulary: DraftVocabulary | None,
+        vocabulary: "DraftVocabulary | None",
     ) -> None:
         self.kernels: set[str] = set()  # the names of those that have run
         self._state = Status(state="ready")

@@ -1,6 +1,7 @@
 """Brings the n-gram table's rows from disk or from a cache of them, while the device works."""
 
 import asyncio
+import operator
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -84,25 +85,32 @@ class NgramFeed:
     async def begin(self, texts: list[list[int]], spin: bool = False) -> None:
         """Starts reading the rows of each text's last token, unless those are on their way already."""
         landed: dict[int, bytes] = {}  # not in the cache yet
-        if earlier := self._fetch:
-            if earlier.texts == texts:
-                return
-            landed = dict(zip(earlier.numbers, await self._land(spin), strict=True))
-        slab = self._table.rows
-        numbers = [number for text in texts for number in self._table.rows_of_last(text)]
+        if (fetch := self._fetch) and not all(map(operator.eq, fetch.texts, texts)):
+            landed = dict(zip(fetch.numbers, await self._land(spin), strict=True))
+        # Guesses come one at a time, and a window may then take fewer than there are.
+        self._fetch = fetch = self._fetch or _Fetch([], [], [], [], None)
+        if not (further := texts[len(fetch.texts) :]):
+            return
+        numbers = [number for text in further for number in self._table.rows_of_last(text)]
         rows = [landed.get(number) or self._cache.find(number) for number in numbers]
         missing = [number for number, row in zip(numbers, rows, strict=True) if row is None]
-        size = self._row_bytes
+        slab, size = self._table.rows, self._row_bytes
         offsets = [slab.offset + number * size for number in missing]
-        burst = self._reader.start_burst(slab.path, offsets, size) if missing else None
-        self._fetch = _Fetch(texts, numbers, rows, missing, burst)
+        if missing and fetch.burst:
+            fetch.burst = self._reader.extend_burst(fetch.burst, offsets)
+        elif missing:
+            fetch.burst = self._reader.start_burst(slab.path, offsets, size)
+        fetch.texts += further
+        fetch.numbers += numbers
+        fetch.rows += rows
+        fetch.missing += missing
 
     async def fill(
         self, segments: Sequence[Segment], count: memoryview, target: memoryview, spin: bool
     ) -> None:
         """Writes the segments' rows and their count."""
-        await self.begin(texts_of(segments), spin)
-        data = b"".join(await self._land(spin))
+        await self.begin(texts := texts_of(segments), spin)
+        data = b"".join((await self._land(spin))[: len(texts) * len(self._table.sizes)])
         count.cast("I")[0] = len(data) // self._row_bytes
         target[: len(data)] = data
 

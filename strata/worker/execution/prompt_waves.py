@@ -8,7 +8,6 @@ disk   the first wave's | the next wave's | ...
 import time
 from collections.abc import Callable
 
-import anyio
 import numpy as np
 import numpy.typing as npt
 
@@ -34,8 +33,12 @@ class PromptWaves:
         store: ExpertStore,
         cpu_experts: CpuExperts | None,
         timeout: float,
+        spins: bool,
     ) -> None:
         assert programs.waves
+        self._spins = spins and cpu_experts is not None  # whose threads leave the host a core
+        self._computing: Submission | None = None  # the CPU's share, until it is seen to end
+        self._cpu_ended = 0.0
         self._binding = binding
         self._waves = waves = programs.waves
         self._store = store
@@ -55,33 +58,37 @@ class PromptWaves:
         """Has the experts of `ids` computed, and returns once all are. `submit` starts a wave."""
         choices, for_cpu = self._store.note_short_layer(layer, ids), NO_EXPERTS
         fetched = choices.mirrored
-        async with anyio.create_task_group() as tasks:
-            if self._cpu_experts:
-                splitter = self._cpu_experts.prompt_splitter(shape_rows, layer)
-                for_cpu = fetched[splitter.for_cpu(choices.rows[fetched])]
-                fetched = np.setdiff1d(fetched, for_cpu, assume_unique=True)
-                self._cpu_addresses[: len(choices.rows)] = 0
-                self._cpu_addresses[for_cpu] = choices.addresses[for_cpu]
-                self._cpu_pairs[: len(ids)] = self._cpu_addresses[ids] != 0
-                if len(for_cpu):
-                    computing, work = (
-                        self._cpu_experts.start(shape_rows, layer),
-                        cpu_work(choices.rows[for_cpu]),
-                    )
-                    tasks.start_soon(self._await_cpu, computing, float(work.sum()), splitter.cpu.note)
-            began = time.monotonic()
-            waves = deal(choices.hits, choices.on_disk, fetched, self._waves.size)
-            await self._run(shape_rows, layer, waves, choices, submit)
-            if self._cpu_experts and not len(choices.on_disk):
-                splitter.card.note(len(fetched), time.monotonic() - began)
+        if self._cpu_experts:
+            splitter = self._cpu_experts.prompt_splitter(shape_rows, layer)
+            for_cpu = fetched[splitter.for_cpu(choices.rows[fetched])]
+            fetched = np.setdiff1d(fetched, for_cpu, assume_unique=True)
+            self._cpu_addresses[: len(choices.rows)] = 0
+            self._cpu_addresses[for_cpu] = choices.addresses[for_cpu]
+            self._computing = self._cpu_experts.start(shape_rows, layer) if len(for_cpu) else None
+            self._cpu_pairs[: len(ids)] = self._cpu_addresses[ids] != 0
+            if self._spins:
+                self._cpu_experts.stay_awake()
+        began = time.monotonic()
+        await self._run(
+            shape_rows, layer, deal(choices.hits, choices.on_disk, fetched, self._waves.size), choices, submit
+        )
+        card_seconds = time.monotonic() - began
+        if self._computing:
+            await self._await(self._computing)
+            self._watch_cpu()
+        if self._cpu_experts and not len(choices.on_disk):  # while the disk is read, nobody watches the two
+            splitter.card.note(len(fetched), card_seconds)
+            if len(for_cpu):
+                splitter.cpu.note(float(cpu_work(choices.rows[for_cpu]).sum()), self._cpu_ended - began)
         self._store.count_short_layer(layer, link=len(fetched) + len(choices.on_disk), cpu=len(for_cpu))
 
-    async def _await_cpu(
-        self, computing: Submission, work: float, note: Callable[[float, float], None]
-    ) -> None:
-        began = time.monotonic()
-        await computing.wait(self._timeout, longest_nap=_LONGEST_NAP)
-        note(work, time.monotonic() - began)
+    async def _await(self, submission: Submission) -> None:
+        nap = 0.0 if self._spins else _LONGEST_NAP
+        await submission.wait(self._timeout, longest_nap=nap, meanwhile=self._watch_cpu)
+
+    def _watch_cpu(self) -> None:
+        if self._computing and self._computing.done():
+            self._computing, self._cpu_ended = None, time.monotonic()
 
     async def _run(
         self,
@@ -99,14 +106,14 @@ class PromptWaves:
             if targets:
                 await self._store.read_into(layer, wave.read, targets)
             if running:
-                await running.wait(self._timeout, longest_nap=_LONGEST_NAP)
+                await self._await(running)
             self._addresses[:] = 0
             self._addresses[wave.hits] = choices.addresses[wave.hits]
             self._addresses[wave.read] = [target.address for target in targets]
             self._write_fetches(slots.stop, wave.fetched, choices)
             running = submit()
         assert running
-        await running.wait(self._timeout, longest_nap=_LONGEST_NAP)
+        await self._await(running)
 
     def _write_fetches(self, first_slot: int, experts: Numbers, choices: Choices) -> None:
         slots = slice(first_slot, first_slot + len(experts))

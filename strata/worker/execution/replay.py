@@ -115,7 +115,9 @@ class Replayer:
             self._cuts = DecodeCuts(device, binding, plan.programs, store, cpu_experts, timeout)
         self._waves = None
         if plan.programs.waves:
-            self._waves = PromptWaves(binding, plan.programs, store, cpu_experts, timeout)
+            self._waves = PromptWaves(
+                binding, plan.programs, store, cpu_experts, timeout, device.suits_spinning
+            )
         # How long a row takes, for each narrow width and each set of lists that are submitted together.
         self._forecasts: dict[tuple[int, ...], Forecast] = defaultdict(Forecast)
         self._recordings = {shape: self._record(shape, None) for shape in plan.programs.by_shape}

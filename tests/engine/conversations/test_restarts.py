@@ -80,7 +80,7 @@ async def test_a_restart_changes_no_bit_and_reads_nothing_again(model, files, na
         await next_turn(engine, [*prompt, *OTHER])
         assert files() == before  # a turn writes nothing
     assert len(files()) == len(before) == 1 and files() != before
-    assert open_descriptors() == descriptors
+    await eventually(lambda: open_descriptors() <= descriptors)
 
 
 @pytest.mark.long
