@@ -3,18 +3,20 @@
     python -m tools.bench.depth link|restart MODEL [--tokens N...] [flags of strata-serve]
 
 link     the time of cold prompts, and the bytes that they send over the link
-restart  the next turn of a conversation after the server has been stopped and started
+restart  the next turn of a conversation after the server has been stopped and started. Files are written past
+the page
+         cache, so it comes from the drive
 """
 
 import argparse
-import os
 import random
 import tempfile
 from pathlib import Path
 
-from tools.bench.served import AT_RANDOM, serving
+from tools.bench.served import serving
 
 _TURN_TOKENS, _STEPS = 100, 16
+_SAMPLING = {"temperature": 1, "seed": 0}
 
 
 def _link(model: Path, lengths: list[int], flags: list[str]) -> None:
@@ -34,15 +36,14 @@ def _restart(model: Path, lengths: list[int], flags: list[str]) -> None:
         with tempfile.TemporaryDirectory(dir=model.parent) as folder:
             with serving(model, *flags, STRATA_CONVERSATIONS=folder) as server:
                 text = random.choices(range(server.vocabulary), k=length)
-                cold = server.time(text, _STEPS, **AT_RANDOM)
-                text += [*cold.output, *random.choices(range(server.vocabulary), k=_TURN_TOKENS)]
-                unbroken = server.time(text, _STEPS, temperature=1, seed=0)
-            (path,) = Path(folder).iterdir()
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            size = path.stat().st_size
+                cold = server.time(text, _STEPS, **_SAMPLING)
+                longer = [*text, *cold.output, *random.choices(range(server.vocabulary), k=_TURN_TOKENS)]
+                # Under another salt, the same two turns show what would have come without a restart.
+                server.time(text, _STEPS, **_SAMPLING, cache_salt="unbroken")
+                unbroken = server.time(longer, _STEPS, **_SAMPLING, cache_salt="unbroken")
+            size = min(path.stat().st_size for path in Path(folder).iterdir())
             with serving(model, *flags, STRATA_CONVERSATIONS=folder) as server:
-                again = server.time(text, _STEPS, temperature=1, seed=0)
+                again = server.time(longer, _STEPS, **_SAMPLING)
         share, is_same = again.first_token / cold.first_token, again.output == unbroken.output
         print(
             f"{length:,} tokens: {cold.first_token:.2f} s cold, {unbroken.first_token:.2f} s from RAM, and "

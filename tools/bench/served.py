@@ -75,7 +75,7 @@ class Server:
         steps: int,
         at_first_token: Callable[[], object] = lambda: None,
         /,
-        **sampling: float,
+        **sampling: object,
     ) -> Times:
         """Streams the prompt's own token and `steps` more."""
         body = {"prompt": prompt, "max_tokens": 1 + steps, "stream": True, **sampling}
