@@ -128,9 +128,7 @@ class Lease(msgspec.Struct, frozen=True):
     """
 
     steps: int
-    ends: list[
-        int
-    ]  # the position that no row may reach. The pages up to it, and for guesses, are in the table
+    ends: list[int]  # the position that no row may reach. The table has pages up to it, and for guesses
     ahead: list[int]  # as in Segment
     repeats: list[Chain]  # what repeated text predicts after the window's first token
     policy: DraftPolicy = DraftPolicy()
@@ -271,9 +269,8 @@ class SurveyedDevice(msgspec.Struct, frozen=True):
 class Surveyed(msgspec.Struct, tag=True, frozen=True):
     """What a model could have of this machine, were nothing else running."""
 
-    cards: list[
-        SurveyedDevice
-    ]  # those that `WorkerLaunch.device` lists, or for auto and gpu all the discrete ones
+    # Those that `WorkerLaunch.device` lists, or for auto and gpu all the discrete ones.
+    cards: list[SurveyedDevice]
     ram_bytes: int
 
 

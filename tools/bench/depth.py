@@ -3,9 +3,8 @@
     python -m tools.bench.depth link|restart MODEL [--tokens N...] [flags of strata-serve]
 
 link     the time of cold prompts, and the bytes that they send over the link
-restart  the next turn of a conversation after the server has been stopped and started. Files are written past
-the page
-         cache, so it comes from the drive
+restart  the next turn of a conversation after the server has been stopped and started. Files are
+         written past the page cache, so it comes from the drive
 """
 
 import argparse

@@ -3,9 +3,8 @@
     python -m tools.bench.session LLAMA_TIMER STANDIN [options] [flags of strata-serve]
 
 follow-ups  the first token after 32, 300 and 1,500 new ones on 8,192 cached
-session     a system prompt of 12,000 tokens, then 30 turns that add 30 to 3,000 and get 50 to 400, with a
-side
-            request now and then
+session     a system prompt of 12,000 tokens, then 30 turns that add 30 to 3,000 and get 50 to 400,
+            with a side request now and then
 drafts      with --mtp, decode with a draft layer whose guesses are rigged to be accepted at given rates
 
 Strata is timed through HTTP, and but for the last test without drafts. llama.cpp is timed in its own process.

@@ -26,9 +26,7 @@ from strata.engine.scheduling.request_state import RequestState
 
 logger = logging.getLogger(__name__)
 
-LEAST_TOKENS = (
-    1024  # that a file must spare a prompt. Side requests are mostly shorter, and are never written
-)
+LEAST_TOKENS = 1024  # that a file must spare a prompt. Most side requests are shorter, and never written
 DISK_SECONDS = 60.0  # for one conversation's way in either direction, and for all at a shutdown
 _LOOK_SECONDS = 2.0  # for the search of the folder
 _MOST_JOBS = 64

@@ -26,9 +26,7 @@ class StepCosts:
     def __init__(self) -> None:
         self._row = 0.3  # what a further row adds to the kernels' time
         self._guess = 0.07  # and a round of guesses
-        self._row_misses = (
-            0.55  # what it adds to the misses: four tokens choose about 2.6 times one's experts
-        )
+        self._row_misses = 0.55  # and a row to the misses: four tokens choose about 2.6 times one's experts
         self._seconds = self._miss_seconds = 0.0  # of a step with one row
         self._last: _Step | None = None
 

@@ -25,9 +25,8 @@ class DraftRig:
 
     def __init__(self, rates: list[float]) -> None:
         self._rates = rates
-        self._coins = [
-            each / _COINS for each in random.Random(0).sample(range(_COINS), _COINS)
-        ]  # by position
+        # One for each position, from 0 to 1.
+        self._coins = [each / _COINS for each in random.Random(0).sample(range(_COINS), _COINS)]
         self._guessed: dict[tuple[int, int], int] = {}  # by sequence and position
 
     def __str__(self) -> str:

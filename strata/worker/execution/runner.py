@@ -206,9 +206,8 @@ class Runner:
             await cpu_experts.build(lambda *counts: report(Loading("kernels", *counts)))
         store = await load_weights(model, launch, plan, device, kernels, binding, reader, cpu, report)
         runner = cls(model, launch, device, reader, kernels, plan, budget, binding, store, cpu_experts)
-        if runner._drafter and (
-            size := runner.ready.draft_vocabulary
-        ):  # a vocabulary starts with its commonest
+        # A vocabulary starts with its commonest tokens.
+        if runner._drafter and (size := runner.ready.draft_vocabulary):
             hooks = Hooks(lambda: None, lambda: None, None)
             await runner._drafter.use_vocabulary(np.arange(size, dtype="<u4").tobytes(), hooks)
         return runner
@@ -235,9 +234,8 @@ class Runner:
             self._copy_rate = await self._measure_copy()
         rows = sum(len(segment.tokens) for segment in window.segments)
         body = self.plan.programs.body_for(rows, prompt=window.prompt)
-        async with self._reading_ngrams(
-            window, body, rows, progress
-        ) as fill:  # first, as the drive is slowest
+        # The reads start first, since the drive is slowest.
+        async with self._reading_ngrams(window, body, rows, progress) as fill:
             await self._prepare(window, copy, hooks)
             return await self._run(window, body, hooks._replace(fill=fill), masks)
 
