@@ -73,7 +73,8 @@ async def test_each_request_gets_its_tokens_or_a_named_error_and_nothing_leaks(
     async def client(engine):
         while engine.status.restarts < count:
             request, expected = next(cases)
-            tokens, error = await sample_until_error(engine, **request)
+            # Requests repeat, and an answer from another's cache entry would differ by rounding.
+            tokens, error = await sample_until_error(engine, **request, cache_salt=str(rng.random()))
             assert isinstance(error, strata.DeviceError | strata.ModelError | None)
             assert "internal error" not in str(error)
             assert len(expected) == request["count"]
