@@ -28,6 +28,7 @@ class MemoryPlan:
     parallel: int = 1  # requests that run at once, and share the KV cache
     # On the device:
     dense_bytes: int  # all weights but the experts
+    tower_bytes: int = 0  # those of dense_bytes that are a vision tower's; 0 if it is read for each image
     kv_bytes: int
     scratch_bytes: int
     command_list_bytes: int = 0  # those of scratch_bytes that the driver takes for recorded commands
@@ -69,11 +70,12 @@ class MemoryPlan:
             if self.command_list_bytes
             else ""
         )
+        tower = f"{self.tower_bytes / 2**20:,.0f} MiB of them the vision tower" if self.tower_bytes else ""
         on_device = self.dense_bytes + self.kv_bytes + self.scratch_bytes + self.slot_bytes
         in_ram = self.mirror_bytes + self.host_buffer_bytes + self.conversation_bytes
         lines = [
             f"memory plan for {part}{self.device}",
-            row("dense weights", self.dense_bytes),
+            row("dense weights", self.dense_bytes, tower),
             row("KV cache", self.kv_bytes, f"{held}{pool:,} tokens{each}, {self.kv}"),
             row("buffers", self.scratch_bytes, f"prompt chunks of {self.prefill:,} tokens{lists}"),
             row("expert slots", self.slot_bytes, f"{self.expert_slots:,} of {self.experts:,} experts{lent}"),
@@ -122,6 +124,7 @@ class ModelInfo:
     has_tokenizer: bool
     chat_template: str = ""
     thinks: bool = False  # whether its template knows of thinking
+    vision: bool = False  # whether it reads images
     sampling: SamplingDefaults = SamplingDefaults()  # of `generate`, and of a chat with no options
     sampling_with_thinking: SamplingDefaults = SamplingDefaults()
     sampling_without_thinking: SamplingDefaults = SamplingDefaults()

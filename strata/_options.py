@@ -27,14 +27,16 @@ Split = tuple[int, ...] | Literal["auto"]  # the first layer of each later stage
 
 _Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 _Positive = Annotated[int, Meta(ge=1, le=MAX_COUNT)]
+_ImageTokens = Annotated[int, Meta(ge=1, le=16_384)]
 _Seconds = Annotated[float, Meta(ge=0.001, le=86_400)]
 _Path = str | os.PathLike[str]
 
 # The sections of `--help`.
 _ENGINE = "engine"
 _REQUESTS = "drafts, conversations and concurrent requests"
+_IMAGES = "images"
 _MEMORY = "memory"
-COMMON_SECTIONS = (_ENGINE, _REQUESTS, _MEMORY)  # which every command with an engine has
+COMMON_SECTIONS = (_ENGINE, _REQUESTS, _IMAGES, _MEMORY)  # which every command with an engine has
 SERVING = "serving"
 
 _check = Checks(OptionError)
@@ -90,6 +92,15 @@ class WorkerOptions:
         Help("requests to run at once", _REQUESTS),
     ] = 4
 
+    image_min_tokens: Annotated[
+        _ImageTokens | None,
+        Help("scale an image up to this many tokens", _IMAGES, default="64"),
+    ] = None
+    image_max_tokens: Annotated[
+        _ImageTokens | None,
+        Help("scale an image down to this many tokens", _IMAGES, default="1024, or SmolVLM's own"),
+    ] = None
+
     kv_contexts: Annotated[
         Annotated[float, Meta(ge=1, le=8)] | None,
         Help(
@@ -132,6 +143,10 @@ class WorkerOptions:
     def verifies_drafts(self) -> bool:
         """Whether a decode step has room for a draft beside its own token."""
         return self.spec > 1
+
+    @property
+    def image_tokens(self) -> tuple[int | None, int | None]:
+        return self.image_min_tokens, self.image_max_tokens
 
 
 @dataclass(frozen=True)
@@ -217,6 +232,17 @@ class EngineOptions(WorkerOptions):
         ),
     ] = True
 
+    mmproj: Annotated[
+        _Path | bool,
+        Help(
+            "the vision tower's GGUF", _IMAGES, default="a hub name's own, if any", negated="read only text"
+        ),
+    ] = True
+    vision: Annotated[
+        bool | None,
+        Help("look for an mmproj file beside a model's file too", _IMAGES),
+    ] = None
+
     resident_experts: Annotated[
         bool | None,
         Help("the CPU computes a share of the mirrored experts", _MEMORY, default="if faster"),
@@ -254,6 +280,15 @@ class EngineOptions(WorkerOptions):
                 f"{self.parallel} requests at once cannot fill {self.kv_contexts:g} KV contexts; "
                 "lower those, or raise parallel"
             )
+        if self.image_min_tokens and self.image_max_tokens and self.image_min_tokens > self.image_max_tokens:
+            raise OptionError(
+                f"an image cannot have at least {self.image_min_tokens} tokens and at most "
+                f"{self.image_max_tokens}; change one"
+            )
+        if (self.vision and self.mmproj is False) or (
+            self.vision is False and not isinstance(self.mmproj, bool)
+        ):
+            raise OptionError("of vision and mmproj, one turns images on and the other off; leave one out")
         if self.cpu_share is not None:
             if self.resident_experts is False:
                 raise OptionError("the CPU takes no share without resident experts; leave one out")

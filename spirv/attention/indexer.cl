@@ -1,7 +1,7 @@
 // The sparse indexer: it scores each finished block of RATIO positions, and a row attends to the best.
 //
 // A block's key is pooled from raw keys, some of which may be older than the window. Those lie in
-// `recent` [sequence][RECENT][SIZE + RECENT_TAIL], by position, each followed by its row's rope position.
+// `recent` [sequence][RECENT][SIZE + RECENT_TAIL], by position, each followed by its row's place for rope.
 // Pooled keys are fp16, [cell / RATIO][SIZE], and are rotated as their block's first row is.
 #include "rope.h"
 #include "common/reductions.h"
@@ -43,13 +43,13 @@ INLINE Vec block_mean(global const float *k, global const float *recent, global 
     return mean;
 }
 
-// The rope position of the first row of the block that ends at the work-group's row.
-INLINE uint block_rope_position(global const float *recent, global const Row *rows, uint table_entries) {
+// The place for rope of the first row of the block that ends at the work-group's row.
+INLINE uint2 block_place(global const float *recent, global const Row *rows, uint table_entries) {
     Row row = rows[GRID(0)];
     uint back = RATIO - 1, number = GRID(0) - SMALLER(back, GRID(0));
-    uint old = ((global const uint *)recent)[recent_start(row, table_entries, row.position - back) + SIZE];
+    uint2 old = *(global const uint2 *)(recent + recent_start(row, table_entries, row.position - back) + SIZE);
     bool in_window = back <= GRID(0) & rows[number].table == row.table;
-    return in_window ? rows[number].rope_position : old;
+    return in_window ? place_of(rows[number]) : old;
 }
 
 // Norms and rotates a row's queries, if it has blocks to choose among, and the key of the block that it
@@ -58,7 +58,7 @@ WG_KERNEL void prepare(global float *queries, global ushort *pooled, global cons
                        global const float *k, global const float *recent, global const float *q_weights,
                        global const float *k_weights, global const ulong *inv_freqs, global const Row *rows,
                        global const uint *live, uint stride, uint table_entries, uint kept, uint rotary_dim,
-                       uint adjacent, float gain, float epsilon) {
+                       uint adjacent, uint line_pairs, uint column_pairs, float gain, float epsilon) {
     local ReductionSpace space;
     local Vec head[MAX_SIZE / VEC];
     local float2 angles[MAX_SIZE / 2];
@@ -67,10 +67,10 @@ WG_KERNEL void prepare(global float *queries, global ushort *pooled, global cons
     for (uint h = GRID(1); h <= HEADS; h += GRID_SIZE(1)) {
         bool query = h < HEADS;
         if (query ? blocks_before(row) <= kept : (row.position + 1) % RATIO) continue;
-        uint rope_position = query ? row.rope_position : block_rope_position(recent, rows, table_entries);
+        uint2 place = query ? place_of(row) : block_place(recent, rows, table_entries);
         // The work-group's far end finds the angles while its near end waits for the head.
         for (uint pair = WG_SIZE - 1 - LOCAL_ID; pair < rotary_dim / 2; pair += WG_SIZE)
-            angles[pair] = gain * angle_at(inv_freqs[pair], rope_position);
+            angles[pair] = gain * angle_at(inv_freqs[pair], axis_position(place, pair, line_pairs, column_pairs));
         Vec squares = 0;
         for (uint i = LOCAL_ID; i < VECS; i += WG_SIZE) {
             Vec weight = CONST_VECS(query ? q_weights : k_weights)[i];
@@ -97,14 +97,14 @@ WG_KERNEL void prepare(global float *queries, global ushort *pooled, global cons
     }
 }
 
-// Keeps the raw keys and rope positions of the window's last rows. Grid: (RECENT at most).
+// Keeps the raw keys and places for rope of the window's last rows. Grid: (RECENT at most).
 WG_KERNEL void remember(global float *recent, global const float *k, global const Row *rows,
                         global const uint *live, uint stride, uint table_entries) {
     if (GRID(0) >= *live) return;
     uint number = *live - 1 - GRID(0);
     global Vec *place = AS_VECS(recent + recent_start(rows[number], table_entries, rows[number].position));
     for (uint i = LOCAL_ID; i < VECS; i += WG_SIZE) place[i] = CONST_VECS(k + (ulong)number * stride)[i];
-    if (LOCAL_ID == 0) *(global uint *)(place + VECS) = rows[number].rope_position;
+    if (LOCAL_ID == 0) *(global uint2 *)(place + VECS) = place_of(rows[number]);
 }
 
 #define TOGETHER 4  // heads that share one reading of a key

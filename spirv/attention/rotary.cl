@@ -66,11 +66,13 @@ INLINE void store_entry(global uchar *cache, uint bits, uint size, uint entry, l
 // Fills angles[row][cosine, sine][rotary_dim]. The sine has the sign that its value's partner needs.
 // Grid: (rows).
 WG_KERNEL void angles(global float *output, global const ulong *inv_freqs, global const Row *rows,
-                      global const uint *live, uint rotary_dim, uint adjacent, float gain) {
+                      global const uint *live, uint rotary_dim, uint adjacent, uint line_pairs, uint column_pairs,
+                      float gain) {
     if (GRID(0) >= *live) return;
     global float *cosines = output + GRID(0) * 2 * rotary_dim, *sines = cosines + rotary_dim;
     for (uint pair = LOCAL_ID; pair < rotary_dim / 2; pair += WG_SIZE) {
-        float2 angle = gain * angle_at(inv_freqs[pair], rows[GRID(0)].rope_position);
+        uint position = axis_position(place_of(rows[GRID(0)]), pair, line_pairs, column_pairs);
+        float2 angle = gain * angle_at(inv_freqs[pair], position);
         uint2 at = pair_indices(pair, rotary_dim, adjacent);
         cosines[at.x] = cosines[at.y] = angle.x;
         sines[at.x] = -angle.y;

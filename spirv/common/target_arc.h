@@ -65,6 +65,10 @@ INLINE void await_inputs(void) {}
 
 #define READABLE global const
 
+// Other threads hide the wait for a copy.
+INLINE void copy_early(local uint4 *target, global const uint4 *source) { *target = *source; }
+INLINE void await_copies(void) {}
+
 INLINE float by_now(float value) { return value; }
 
 INLINE void wg_sync(void) { barrier(CLK_LOCAL_MEM_FENCE); }

@@ -149,6 +149,7 @@ INLINE uint local_add(local uint *counter, uint amount) { return __sync_fetch_an
     OVERLOAD float name(float x) { return expression; }                                            \
     OVERLOAD float4 name(float4 v) { return (float4)(ON_FOUR(name, v)); }
 UNARY(exp, __nvvm_ex2_approx_ftz_f(x * M_LOG2E_F))
+UNARY(exp2, __nvvm_ex2_approx_ftz_f(x))
 UNARY(log, __nvvm_lg2_approx_f(x) * M_LN2_F)
 UNARY(sinpi, __nvvm_sin_approx_f(x * M_PI_F))
 UNARY(cospi, __nvvm_cos_approx_f(x * M_PI_F))

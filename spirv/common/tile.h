@@ -27,6 +27,7 @@ typedef union {
 // A strip is sums of 16 rows and SUB_GROUP columns, which can be a right operand without leaving their lanes.
 // A lane's at[i] is the one at (strip_row(i), strip_column(i)), and word j of that operand is half_pair of
 // at[2j] and at[2j + 1]. multiply_strip(&strip, tile, operand) takes a tile whose rows are m.
+// A lane has sums of STRIP_COLUMNS columns, at[i] of number column_slot(i). COLUMN_LANES neighbours share each.
 typedef union {
     float at[SIDE];
     float8 eights[2];

@@ -53,6 +53,10 @@ INLINE void multiply_tiles(Sums *sums, Left left, Right right) {
 INLINE uint strip_row(uint i) { return sum_column(i % 8); }
 INLINE uint strip_column(uint i) { return i / 8 * SIDE + sum_row(i % 8); }
 
+#define STRIP_COLUMNS 4
+#define COLUMN_LANES 4
+INLINE uint column_slot(uint i) { return i / 8 * 2 + i / 2 % 2; }
+
 INLINE void multiply_strip(Strip *sums, local const Tile *tile, uint8 right) {
     Right transposed = load_right(tile);
     UNROLL for (uint part = 0; part < 2; part++) {

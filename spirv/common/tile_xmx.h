@@ -94,6 +94,10 @@ INLINE void multiply_tiles(Sums *sums, Left left, Right right) {
 INLINE uint strip_row(uint i) { return i; }
 INLINE uint strip_column(uint i) { return LANE; }
 
+#define STRIP_COLUMNS 1
+#define COLUMN_LANES 1
+INLINE uint column_slot(uint i) { return 0; }
+
 INLINE void multiply_strip(Strip *sums, local const Tile *tile, uint8 right) {
     Left left = load_left(tile);
     UNROLL for (uint i = 0; i < 2; i++)

@@ -15,8 +15,11 @@ typedef struct {
     uint position;       // its index in the sequence, which the causal mask, pages and rings go by
     uint table;          // where its sequence's page table starts, in entries
     uint cell;           // page * PAGE + place in the page
-    uint rope_position;  // what RoPE rotates it by; for text, its position
+    uint rope_position;  // what RoPE rotates it by: its position, less what the images before it have saved
+    uint image;          // 0 for text. Otherwise IMAGE_ROW | its line in the image << 16 | its column
 } Row;
+
+#define IMAGE_ROW 0x80000000u
 
 // Rows for one expert. A pair is row * experts per row + the rank of the choice.
 typedef struct {
@@ -29,4 +32,5 @@ typedef struct {
 
 EXPORT(PAGE)
 EXPORT(JOB_ROWS)
+EXPORT(IMAGE_ROW)
 EXPORT(MAX_EXPERTS)

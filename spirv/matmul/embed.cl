@@ -1,12 +1,19 @@
 // Looks up token embeddings: output[row] = gain * the matrix's row for its token. Grid: (rows).
+// An image's row is images[row] instead, as it is.
 #define GPU_WG_SIZE 128  // with fewer, the largest codebooks would hold an A770 to half its threads
 #include "weights.h"
 #include "common/window.h"
 
 WG_KERNEL void embed(global float *output, global const uchar *matrix, global const Row *rows,
-                     global const uint *live, uint blocks, float gain) {
+                     global const float *images, global const uint *live, uint blocks, float gain) {
     local CodebookCopy copy;
     if (GRID(0) >= *live) return;
+    if (rows[GRID(0)].image) {
+        ulong vecs = blocks * BLOCK_SUBBLOCKS * 32 / VEC;
+        ROLLED for (uint i = LOCAL_ID; i < vecs; i += WG_SIZE)
+            AS_VECS(output)[GRID(0) * vecs + i] = CONST_VECS(images)[GRID(0) * vecs + i];
+        return;
+    }
     Codebook codebook = load_codebook(copy);
     await_codebook();
     uint token = rows[GRID(0)].token, subblocks = blocks * BLOCK_SUBBLOCKS;

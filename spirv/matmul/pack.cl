@@ -122,6 +122,23 @@ WG_KERNEL void pack_many(global const uchar *restrict source, global const ulong
     pack_tile((global ushort *)jobs[2 * GRID(1)], from, rows, blocks, block_size, quirks);
 }
 
+// `pack_many` for float weights whose rows end within a block, which is filled up with zeros. A row of the source
+// has `row_size` units.
+WG_KERNEL void pack_ragged(global const uchar *restrict source, global const ulong *restrict jobs, uint rows,
+                           uint blocks, uint block_size, uint quirks, uint row_size) {
+    global const ushort *from = (global const ushort *)(source + jobs[2 * GRID(1) + 1]);
+    uint words = block_size / 2, wide = quirks & WIDE ? words : 0;
+    global uint *out = (global uint *)jobs[2 * GRID(1)] + (ulong)GRID(0) * TILE * blocks * words;
+    ROLLED for (uint row = 0; row < TILE; row++) {
+        uint number = GRID(0) * TILE + row, present = number < rows ? row_size : 0;
+        global const ushort *in = from + (ulong)number * row_size;
+        ROLLED for (uint word = LOCAL_ID; word < blocks * words; word += WG_SIZE) {
+            uint low = 2 * word < present ? in[2 * word] : 0, high = 2 * word + 1 < present ? in[2 * word + 1] : 0;
+            out[word / words * words * TILE + word_at(word % words, row, wide)] = low | high << 16;
+        }
+    }
+}
+
 // Makes a packed matrix of those rows of another that `ids` names, TILE for each tile. Grid: (tiles).
 WG_KERNEL void pick_rows(global ushort *restrict picked, global const ushort *restrict matrix,
                          global const uint *restrict ids, uint blocks, uint block_size, uint quirks) {

@@ -15,7 +15,7 @@ from strata.chat.formats.base import ChatFormat
 from strata.chat.parsing.calls import Spelling
 from strata.chat.parsing.values import from_json, to_json
 from strata.chat.shield import Shield
-from strata.chat.turns import Call, Fit, Turn
+from strata.chat.turns import IMAGE, Call, Fit, Turn, image_text
 from strata.chat.validation import is_same
 
 RESULT, RESULT_END = "<tool_response>", "</tool_response>"
@@ -72,7 +72,10 @@ def declarations(tools: Sequence[Tool]) -> list[dict[str, Any]]:
 def read_messages(
     messages: Sequence[Mapping[str, Any]], chat_format: ChatFormat, shield: Shield, spellings: Spellings
 ) -> list[Turn]:
-    """A client's messages as shielded turns, with one system turn at most and results in order."""
+    """A client's messages as shielded turns, with one system turn at most and results in order.
+
+    A content is a string, or a list of texts and of the numbers of images.
+    """
     turns = [_turn(message, index, chat_format, shield, spellings) for index, message in enumerate(messages)]
     leading = list(takewhile(lambda turn: turn.role in _SYSTEM_ROLES, turns))
     system = "\n\n".join(turn.content for turn in leading)
@@ -121,12 +124,21 @@ def fitted(
     return [system, *rest] if system else rest
 
 
-def as_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
-    """The turns in the form that templates read."""
+def as_messages(
+    turns: Sequence[Turn], *, image_parts: bool = False, always_parts: bool = False
+) -> list[dict[str, Any]]:
+    """The turns in the form that templates read. With `image_parts`, one with images has a list of parts."""
     messages = []
     for index, turn in enumerate(turns):
+        content: str | list[dict[str, str]] = turn.content
+        texts = IMAGE.split(turn.content)[::2] if image_parts else [turn.content]
+        if always_parts or len(texts) > 1:
+            parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][
+                1:
+            ]
+            content = [part for part in parts if part.get("text") != ""] or parts
         # Some templates find the last question by comparing messages, so no two may be equal.
-        message = {**(turn.others or {}), "role": turn.role, "content": turn.content, "turn_index": index}
+        message = {**(turn.others or {}), "role": turn.role, "content": content, "turn_index": index}
         if turn.reasoning is not None:
             message["reasoning_content"] = turn.reasoning
         if turn.call_id is not None:
@@ -146,7 +158,7 @@ def as_messages(turns: Sequence[Turn]) -> list[dict[str, Any]]:
 
 def texts_of(turn: Turn) -> Iterator[str]:
     """What a prompt must show of a turn. A template may leave out thinking."""
-    yield turn.content
+    yield from IMAGE.split(turn.content)[::2]
     for call in turn.calls:
         yield call.name
         yield from (value for value in call.arguments.values() if isinstance(value, str))
@@ -156,7 +168,7 @@ def _turn(
     message: Mapping[str, Any], index: int, chat_format: ChatFormat, shield: Shield, spellings: Spellings
 ) -> Turn:
     role, content, reasoning = message["role"], message.get("content") or "", message.get("reasoning_content")
-    if role == "assistant" and not reasoning and (tags := chat_format.thinking):
+    if role == "assistant" and isinstance(content, str) and not reasoning and (tags := chat_format.thinking):
         # Some clients keep the thinking in the text. Only a block that opens the text is thinking.
         thought, closed, answer = content.lstrip().partition(tags.closer)
         if closed and thought.startswith(tags.opener):
@@ -169,9 +181,10 @@ def _turn(
         if (spelling := spellings.find(call_id, arguments)) is not None:
             shown = chat_format.call_arguments(shown, shield.hide(spelling))
         calls.append(Call(shield.hide(call_id), shield.hide(call["function"]["name"]), shown))
+    parts = [content] if isinstance(content, str) else content
     return Turn(
         role=shield.hide(role),
-        content=shield.hide(content),
+        content="".join(image_text(part) if isinstance(part, int) else shield.hide(part) for part in parts),
         reasoning=shield.hide(reasoning) if isinstance(reasoning, str) else None,
         calls=calls,
         call_id=shield.hide(str(message.get("tool_call_id") or "")) if role == "tool" else None,

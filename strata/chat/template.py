@@ -4,6 +4,7 @@ import json
 import logging
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from typing import Any, NoReturn, Self
@@ -22,7 +23,8 @@ from strata.chat.history import Spellings
 from strata.chat.parsing.values import to_json
 from strata.chat.shield import Shield
 from strata.chat.tokenizer import Tokenizer
-from strata.chat.turns import Fit, Turn, Verbatim
+from strata.chat.turns import IMAGE, IMAGE_SIGN, Fit, Turn, Verbatim, image_numbers, image_text
+from strata.images.processors import ImageProcessor
 from strata.weights.gguf_files.model_file import ModelFile
 
 _log = logging.getLogger(__name__)
@@ -43,8 +45,9 @@ _FALLBACKS = (
 class ChatTemplate:
     """A model's template, with its chat format and what probing has shown it to need."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, images: ImageProcessor | None = None) -> None:
         self.source = source
+        self._images = images
         self.spellings = Spellings()
         self.has_thinking_switch = "enable_thinking" in source
         # The name of its highest level of effort, if it has levels.
@@ -62,6 +65,11 @@ class ChatTemplate:
             self._template = f"the model's chat template does not compile ({_reason(error)})"
             _log.warning("%s; only raw completions will work", self._template)
 
+        self._needs_parts = False  # whether it shows a content only if that is a list, as SmolVLM's first did
+        if images and probing.first_dropped(
+            probing.TOOL_TURN[:1], self._try(probing.TOOL_TURN[:1], {"tools": []})
+        ):
+            self._needs_parts = True
         if not self._try(probing.TOOL_TURN[:1], {}):  # some loop over the tools without looking
             self._defaults["tools"] = []
         self.format = format_of(source, self._try(probing.TOOL_TURN, {"tools": probing.TOOLS}))
@@ -74,14 +82,16 @@ class ChatTemplate:
         self._explained = not isinstance(self.format, Unrecognised)
 
         tags = [*self.format.tags, *(self.format.thinking[:2] if self.format.thinking else ())]
-        self._shield = Shield({*tokenizer.tags, *tags, history.RESULT, history.RESULT_END})
+        self._shield = Shield({*tokenizer.tags, *tags, history.RESULT, history.RESULT_END, IMAGE_SIGN})
         self._spelled = {tokenizer.controls[tag]: tag.encode() for tag in tags if tag in tokenizer.controls}
 
     @classmethod
-    def from_model(cls, model: ModelFile, tokenizer: Tokenizer) -> Self | None:
+    def from_model(
+        cls, model: ModelFile, tokenizer: Tokenizer, images: ImageProcessor | None = None
+    ) -> Self | None:
         """Loads a file's template, or returns None if it has none."""
         source = model.text("tokenizer.chat_template", "")
-        return cls(source, tokenizer) if source else None
+        return cls(source, tokenizer, images) if source else None
 
     def render(
         self,
@@ -92,7 +102,8 @@ class ChatTemplate:
     ) -> str:
         """The prompt for the next reply, in which users' text is still shielded. It has all of that text.
 
-        `schema` is the one that the answer must match.
+        `schema` is the one that the answer must match. Each image's placeholder is followed by its
+        `image_text`.
         """
         if "messages" in variables:
             raise RequestError("a template variable cannot be named 'messages'")
@@ -112,7 +123,7 @@ class ChatTemplate:
             given = {"tools": declared, **variables} if declared and not fit.tools_as_text else variables
             fitted = history.fitted(turns, declared, self.format, fit)
             try:
-                prompt = self.format.render(fitted, partial(self._run, variables=given))
+                prompt = self._with_images(fitted, given)
             except _TemplateFailedError as error:
                 problems.append(f"rejects this conversation: {_reason(self._shield.restore(str(error)))}")
                 continue
@@ -126,7 +137,9 @@ class ChatTemplate:
     def tokenize(self, rendered: str, reply_start: str = "") -> list[int]:
         """Tokenises what `render` gave. Only the template's own text can yield a control token or a tag."""
         ids: list[int] = []
-        for part in self._tokenizer.split(rendered + self._shield.hide(reply_start), special=True):
+        for part in self._tokenizer.split(
+            IMAGE.sub("", rendered) + self._shield.hide(reply_start), special=True
+        ):
             if isinstance(part, int):
                 ids.append(part)
             else:
@@ -151,19 +164,35 @@ class ChatTemplate:
                 yield self._fit | fallback
         yield every
 
+    def _with_images(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+        """Renders turns. If the template would lose an image that is a part, its markup goes in the text."""
+        numbers = [number for turn in turns for number in image_numbers(turn.content)]
+        run = partial(self._run, variables=variables)
+        if not (numbers and self._images):
+            return self.format.render(turns, run)
+        placeholder, markup = self._images.placeholder, self._images.markup
+        with suppress(_TemplateFailedError):
+            first, *rest = self.format.render(turns, partial(run, image_parts=True)).split(placeholder)
+            if len(rest) == len(numbers):
+                pairs = zip(numbers, rest, strict=True)
+                return first + "".join(placeholder + image_text(number) + text for number, text in pairs)
+        prompt = self.format.render(turns, run)
+        if sorted(image_numbers(prompt)) != sorted(numbers):
+            raise _TemplateFailedError("it leaves out or repeats an image")
+        return IMAGE.sub(lambda image: markup.replace(placeholder, placeholder + image[0]), prompt)
+
     def _try(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
         try:
             return self._run(turns, variables)
         except (_TemplateFailedError, RequestError):
             return ""
 
-    def _run(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
+    def _run(self, turns: list[Turn], variables: Mapping[str, Any], *, image_parts: bool = False) -> str:
         if isinstance(self._template, str):
             raise RequestError(f"{self._template}; send a raw completion instead")
+        messages = history.as_messages(turns, image_parts=image_parts, always_parts=self._needs_parts)
         try:
-            return self._template.render(
-                {**self._defaults, **variables, "messages": history.as_messages(turns)}
-            )
+            return self._template.render({**self._defaults, **variables, "messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             raise _TemplateFailedError(str(error) or type(error).__name__) from None
 

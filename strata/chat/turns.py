@@ -1,10 +1,23 @@
 """The turns of a conversation as Strata holds them between a client's messages and a chat template."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from typing import Any
 
 from strata.chat.parsing.values import to_json
+
+# In a turn's text, an image is its number between two of these. Users' own are shielded.
+IMAGE_SIGN = "\ufffc"
+IMAGE = re.compile(f"{IMAGE_SIGN}([0-9]+){IMAGE_SIGN}")
+
+
+def image_text(number: int) -> str:
+    return f"{IMAGE_SIGN}{number}{IMAGE_SIGN}"
+
+
+def image_numbers(text: str) -> list[int]:
+    return [int(number) for number in IMAGE.findall(text)]
 
 
 class Verbatim(dict[str, Any]):

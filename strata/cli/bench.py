@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import strata
-from strata.cli.flags import engine_options
+from strata.cli.flags import text_engine_options
 from strata.cli.progress import open_engine
 from strata.cli.signals import run_until_signal
 from strata.cli.traffic import traffic_line, traffic_stats
@@ -41,7 +41,7 @@ class _Test:
 
 def run(args: argparse.Namespace) -> None:
     tests = _tests(args)
-    options = _PLAIN | engine_options(args)
+    options = _PLAIN | text_engine_options(args)
     needed = max(test.context for test in tests)
     if options.setdefault("max_context", needed) < needed:
         raise strata.OptionError(f"these tests need a context of {needed} tokens; raise --max-context")

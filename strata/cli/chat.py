@@ -4,17 +4,23 @@ import argparse
 import os
 import re
 import select
+import shlex
 import sys
 from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any
 
 import anyio
 
 import strata
 from strata import RequestError
+from strata._tasks import in_thread
 from strata.cli.console import say, warn_unless_thinking
 from strata.cli.flags import engine_options, reply_options
 from strata.cli.progress import open_engine
 from strata.cli.signals import run_until_signal
+from strata.images.decoding import MAX_BYTES, UnusableImageError, decode
+from strata.weights.hub.resolve import local_path
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 
@@ -23,6 +29,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _STDIN = 0
 _PASTE_GAP_SECONDS = 0.02  # lines that come closer together than this were not typed
 
+_IMAGE_COMMAND = "/image "
 _PROMPT_SHARE = 0.75  # of the context, that the history may take; the rest is for the reply
 
 
@@ -96,6 +103,25 @@ class Keyboard:
         return bool(chunk)
 
 
+def _image_file(info: strata.ModelInfo, command: str) -> bytes:
+    """Reads the image that a command names. A terminal quotes the path of a file that is dropped on it."""
+    if not info.vision:
+        raise RequestError("this model reads only text; give it an mmproj file, or choose another")
+    name = command.removeprefix(_IMAGE_COMMAND).strip()
+    try:
+        with suppress(ValueError):  # an apostrophe of the name's own
+            name = name if local_path(name).is_file() else " ".join(shlex.split(name))
+        if not (path := local_path(name)).is_file():  # opening a pipe would wait for a writer
+            raise RequestError(f"{name} is not a file; give the path of an image")
+        with path.open("rb") as file:
+            decode(data := file.read(MAX_BYTES + 1))
+    except OSError as error:
+        raise RequestError(f"cannot read {name}: {error.strerror}") from None
+    except UnusableImageError as error:
+        raise RequestError(f"{name} cannot be used, since {error}; choose another") from None
+    return data
+
+
 def run(args: argparse.Namespace) -> None:
     session = _ChatSession(args)
     run_until_signal(session.converse, absorb=session.interrupt)
@@ -108,7 +134,8 @@ class _ChatSession:
         self._args = args
         self._options = reply_options(args)
         self._keyboard, self._screen = Keyboard(), Screen()
-        self._history: list[dict[str, str]] = []  # the user's and the model's, in turn
+        self._history: list[dict[str, Any]] = []  # the user's and the model's, in turn
+        self._images: list[bytes] = []  # that go with the next message
         self._turn: anyio.CancelScope | None = None
 
     def interrupt(self) -> bool:
@@ -126,6 +153,8 @@ class _ChatSession:
             warn_unless_thinking(engine.info, self._options)
             if self._keyboard.is_terminal:
                 say("Ctrl-C ends a reply, and Ctrl-D the program.")
+            if self._keyboard.is_terminal and engine.info.vision:
+                say(f"{_IMAGE_COMMAND}FILE adds an image to your next message.")
             while True:
                 with anyio.CancelScope() as self._turn:
                     if (text := await self._ask()) is None:
@@ -145,6 +174,9 @@ class _ChatSession:
     async def _answer(self, engine: strata.Engine, text: str) -> None:
         """Answers one message. At a terminal an error is shown, and the conversation goes on."""
         try:
+            if text.startswith(_IMAGE_COMMAND):
+                self._images.append(await in_thread(partial(_image_file, engine.info, text)))
+                return
             async with aclosing(await self._start(engine, text)) as reply:
                 await self._show(reply)
         except (strata.RequestError, strata.DeviceError) as error:
@@ -157,7 +189,8 @@ class _ChatSession:
 
         Nothing is forgotten for a message that is refused.
         """
-        kept, question = self._history, {"role": "user", "content": text}
+        parts = [*({"type": "image", "image": data} for data in self._images), {"type": "text", "text": text}]
+        kept, question, self._images = self._history, {"role": "user", "content": parts}, []
         most = _PROMPT_SHARE * engine.info.max_context
         while kept and await engine.count_tokens([*kept, question], **self._options) > most:
             exchanges = len(kept) // 2  # a question and its answer each

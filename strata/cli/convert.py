@@ -5,8 +5,11 @@ import os
 from pathlib import Path
 
 from strata import OptionError
+from strata.cli.console import say
 from strata.cli.progress import showing_progress
+from strata.weights.conversion.config import has_tower
 from strata.weights.conversion.convert import DEFAULT_QUANT, check_quant, convert
+from strata.weights.conversion.towers import convert_tower
 from strata.weights.hub.resolve import fetch_checkpoint
 
 
@@ -20,6 +23,10 @@ def run(args: argparse.Namespace) -> None:
     with showing_progress() as report:
         source = fetch_checkpoint(args.source, progress=report)
         convert(source, target, quant, progress=report, name=repository)
+        if mmproj := has_tower(source) and target.with_name(f"mmproj-{target.name}"):
+            convert_tower(source, mmproj, report)
+    if mmproj:
+        say(f"its vision tower is {mmproj}; give that as --mmproj")
     print(target)
 
 

@@ -50,6 +50,11 @@ def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in vars(args).items() if name in OPTION_TYPES and value is not None}
 
 
+def text_engine_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Returns `engine_options` for a command that shows no image, and so fetches no mmproj file unasked."""
+    return ({} if args.vision else {"mmproj": False}) | engine_options(args)
+
+
 def reply_options(args: argparse.Namespace) -> Chat:
     """Returns keywords for `Engine.chat`. An option whose flag was not given keeps the library's default."""
     return cast(Chat, {name: value for name in REPLY_OPTIONS if (value := getattr(args, name)) is not None})

@@ -19,7 +19,7 @@ from strata import RequestError
 from strata._options import EngineOptions
 from strata._upstream import SEEDED_SAMPLING
 from strata.cli.console import without_warnings
-from strata.cli.flags import engine_options
+from strata.cli.flags import text_engine_options
 from strata.cli.progress import for_engine, open_engine, plan_engine, showing_progress
 from strata.cli.signals import run_until_signal
 from strata.cli.traffic import traffic_lines, traffic_stats
@@ -135,13 +135,15 @@ async def fitting_arguments(args: argparse.Namespace, prompt: TokensFile) -> tup
 
     The prompt is checked against the model's header, since an engine can tell only after loading the weights.
     """
-    options: dict[str, Any] = {"parallel": 1} | engine_options(args)
+    options: dict[str, Any] = {"parallel": 1} | text_engine_options(args)
     with showing_progress() as report:
         checked = EngineOptions(args.model, on_progress=for_engine(report), **options)
         source = await resolve_model(await with_size(checked))
     path, needed = str(source.file.path), len(prompt.ids) + args.max_new
     if source.draft_path:  # a bare path would not bring the published one
         options["mtp"] = source.draft_path
+    if source.mmproj_path:
+        options["mmproj"] = source.mmproj_path
     prompt.check_range(source.vocab_size)
     _check_fit(prompt, args.max_new, args.max_context or source.trained_context)
     if args.max_context is None and needed > LEAST_AUTO_CONTEXT:  # the worker might choose too little

@@ -115,6 +115,7 @@ class Engine:
             has_tokenizer=self._text.has_tokenizer,
             chat_template=template.source if template else "",
             thinks=bool(template and template.format.thinking),
+            vision=self._model.image_processor is not None,
             sampling=self._validator.sampling(),
             sampling_with_thinking=self._validator.sampling(thinks=True),
             sampling_without_thinking=self._validator.sampling(thinks=False),
@@ -161,7 +162,8 @@ class Engine:
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[Chat]) -> Generation:
         """Answer messages through the model's template. What they say is never taken for a control token.
 
-        The events are `generate`'s, with `Reasoning` and those of tool calls among the `Token`s.
+        A content is a string, or a list of `{"type": "text", "text": str}` and `{"type": "image", "image":
+        bytes}`. The events are `generate`'s, with `Reasoning` and those of tool calls among the `Token`s.
         """
         return Generation(self._events(partial(self._text.chat_reply, self._validator, messages, options)))
 

@@ -37,7 +37,7 @@ class Piece(NamedTuple):
             rows = _PIECE_BYTES // (TILE * source.row_bytes) * TILE
             for first in range(0, source.rows, rows):
                 part = source.cut(first, min(rows, source.rows - first))
-                yield Piece(part, self.target.slice(first * source.row_bytes))
+                yield Piece(part, self.target.slice(first * source.packed_row_bytes))
 
 
 def pieces_of(stack: Stack, memory: Buffer, expert: int = 0) -> list[Piece]:

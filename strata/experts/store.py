@@ -128,22 +128,25 @@ class ExpertStore:
     def expert_count(self, layer: int) -> int:
         return self._tiers.layers[layer].count
 
+    async def vacate(self) -> None:
+        """Evicts the experts that lie in a prompt's buffers, for the next window to use those."""
+        if self._streamer:
+            self.learn()
+            await self._mover.finish()  # no move may be bound for such a slot
+            self._placement.empty_lent_slots()
+            self._publish_all()
+
     @asynccontextmanager
     async def window(
         self, rows: int, chosen: int, progress: Callable[[], None], *, prompt: bool, long: bool
     ) -> AsyncIterator[None]:
         """Owns the transfers of one window, each of whose rows takes `chosen` experts of a layer.
 
-        Only a `long` prompt chunk evicts any.
+        A `long` prompt chunk streams whole layers of them, and needs `vacate` first.
         """
         self._prompt, self._rows, self._was_cut = prompt, rows, False
         self._progress = progress
         if long and self._streamer:
-            # The chunk takes back its buffers, so no move may be bound for the slots that lie in them.
-            self.learn()
-            await self._mover.finish()
-            self._placement.empty_lent_slots()
-            self._publish_all()  # for the draft layer, which follows the chunk
             async with self._streamer.chunk(rows * chosen, self._meter, progress):
                 yield
             self._publish_all()

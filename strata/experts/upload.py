@@ -145,7 +145,7 @@ class _Lane:
             for slab, offset in experts.slabs:
                 offsets = np.arange(offset, landed.nbytes, experts.slot_bytes, dtype=np.uint64)
                 jobs = np.stack([landed.address + offsets, offsets], axis=1)
-                self._launch(recorder, pack_shape(self._kernels.target, slab), aside, jobs, first)
+                self._launch(recorder, pack_shape(self._kernels.target, slab), 0, aside, jobs, first)
                 first += len(jobs)
         await self._pack()
 
@@ -163,25 +163,36 @@ class _Lane:
         """Records a launch for the pieces of each shape."""
         self._packing.reset()
         recorder, target = Recorder(self._packing), self._kernels.target
-        jobs = defaultdict[PackShape, list[tuple[int, int]]](list)
+        jobs = defaultdict[tuple[PackShape, int], list[tuple[int, int]]](list)
         for (source, into), read_to in batch.pieces:
             if isinstance(source, bytes):
                 recorder.copy(into, self._landing.slice(read_to, len(source)))
                 continue
-            jobs[pack_shape(target, source)].append((into.address, read_to))
+            ragged_size = source.row_bytes // 2 if source.is_ragged else 0
+            jobs[pack_shape(target, source), ragged_size].append((into.address, read_to))
 
         first = 0
         for shape, alike in jobs.items():
-            self._launch(recorder, shape, self._landing, np.array(alike, np.uint64), first)
+            self._launch(recorder, *shape, self._landing, np.array(alike, np.uint64), first)
             first += len(alike)
 
     def _launch(
-        self, recorder: Recorder, shape: PackShape, source: Buffer, jobs: npt.NDArray[np.uint64], first: int
+        self,
+        recorder: Recorder,
+        shape: PackShape,
+        ragged_size: int,
+        source: Buffer,
+        jobs: npt.NDArray[np.uint64],
+        first: int,
     ) -> None:
-        """Records one launch of the pack kernel, whose `jobs` go into the lane's table from entry `first`."""
+        """Records one launch of the pack kernel, whose `jobs` go into the lane's table from entry `first`.
+
+        If rows end within a block, `ragged_size` is their length in 16-bit units, and otherwise 0.
+        """
         table = self._jobs.slice(first * _JOB_BYTES, jobs.nbytes)
         table.view[:] = jobs.tobytes()
-        kernel = pack_kernel(self._kernels.target, many=True)
+        target = self._kernels.target
+        kernel = target.kernel("pack", "pack_ragged") if ragged_size else pack_kernel(target, many=True)
         recorder.launch(
             self._kernels,
             kernel,
@@ -189,6 +200,7 @@ class _Lane:
             source=source,
             jobs=table,
             **shape._asdict(),
+            **({"row_size": ragged_size} if ragged_size else {}),
         )
 
     async def _pack(self) -> None:

@@ -8,6 +8,7 @@ from strata.models.attention import read_heads
 from strata.models.description import AttentionSpec, ForwardContext, ModelDescription, SparseAttentionSpec
 from strata.models.reader import ModelReader
 from strata.models.rope import read_rope, read_scaling
+from strata.models.vision import VisionTower
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.rowwise import Branch
 from strata.ops.weights import Experts
@@ -29,6 +30,7 @@ class Architecture(ABC):
     residual_width: int  # floats per token that pass from layer to layer
     logit_gain = 1.0
     draft: "DraftLayer | None" = None
+    tower: VisionTower | None = None  # every stage reads it, and the first runs it
 
     def __init__(self, reader: ModelReader, *, adjacent_rope: bool) -> None:
         self.path = reader.file.path

@@ -93,6 +93,10 @@ class ForwardContext(Protocol):
     def rows(self) -> Region:
         """The window's `Row` records, from which an embedding takes the tokens."""
 
+    @property
+    def images(self) -> Region | None:
+        """The embeddings of those rows that are an image's, if the model can have any."""
+
     def store_kv(
         self,
         spec: AttentionSpec,

@@ -73,7 +73,7 @@ class DraftLayer(ABC):
     ) -> Activations:
         """Returns the layer's residual, made of the rows' tokens and the hidden states before them."""
         embedded = builder.new_rows("embedded", self._model.width)
-        embed(builder, forward.rows, self._embedding, embedded)
+        embed(builder, forward.rows, self._embedding, embedded, images=forward.images)
         residual = forward.draft_input(self._input, embedded, hidden)
         if hidden:
             forward.keep_hidden(self._input, hidden)

@@ -151,7 +151,7 @@ class Qwen4Exp(Architecture):
 
     def embed(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:
         embedded = builder.new_rows("embedded", self.width)
-        embed(builder, forward.rows, self.embedding, embedded)
+        embed(builder, forward.rows, self.embedding, embedded, images=forward.images)
         repeat(builder, residual, embedded)
 
     def run(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:

@@ -1,7 +1,8 @@
 """Reads a model file for an architecture: checked keys, and tensors claimed by name and shape."""
 
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -34,6 +35,8 @@ class Settings:
     draft: ModelFile | None = None  # the file whose draft layer to use, which may be the model's own
     draft_vocabulary: int | None = None  # tokens that the draft layer chooses among. 0: all; None: the usual
     draft_norms_apart: bool = False  # each stream of its input has its own norm, as in llama.cpp
+    mmproj: ModelFile | None = None  # the file of its vision tower
+    image_tokens: tuple[int | None, int | None] = (None, None)  # the least and the most of an image
 
 
 class ModelReader:
@@ -131,6 +134,12 @@ class ModelReader:
             raise self.refuse(f"{name} has rows of {shape[0]} weights, and Strata takes {_MAX_COLUMNS}")
         return Slab.of(self._claim(name, shape, WEIGHT_TYPES))
 
+    def kernel(self, name: str, *shape: int) -> Slab:
+        """Claims a convolution whose stride is its size, which makes it a matrix. Its outputs come last."""
+        if (columns := math.prod(shape[:-1])) > _MAX_COLUMNS:
+            raise self.refuse(f"{name} has rows of {columns} weights, and Strata takes {_MAX_COLUMNS}")
+        return Slab.of(replace(self._claim(name, shape, _FLOAT_TYPES), shape=(columns, shape[-1])))
+
     def slabs(self, merged: str, parts: dict[str, int], columns: int, *experts: int) -> list[Slab]:
         """Claims tensors of `parts`' names and row counts, which a converter may have joined as `merged`."""
         if not self.has(merged) or all(map(self.has, parts)):
@@ -148,8 +157,8 @@ class ModelReader:
     def matrix(self, name: str, columns: int, rows: int) -> Matrix:
         return self.stack(name, [self.slab(name, columns, rows)])
 
-    def vector(self, name: str, length: int) -> Vector:
-        vector = Vector(self._claim(name, (length,), _FLOAT_TYPES), length)
+    def vector(self, name: str, *shape: int) -> Vector:
+        vector = Vector(self._claim(name, shape, _FLOAT_TYPES), math.prod(shape))
         self.description.vectors.append(vector)
         return vector
 

@@ -7,6 +7,7 @@ from strata.models import granitemoe, llama, qwen3, qwen4exp, qwen35
 from strata.models.architecture import Architecture
 from strata.models.description import ModelDescription
 from strata.models.reader import ModelReader, Settings
+from strata.models.vision import VisionTower
 from strata.weights.gguf_files.model_file import ModelFile
 
 Builder = Callable[[ModelReader], Architecture]
@@ -36,6 +37,8 @@ def describe(
         raise OptionError(f"a {file.architecture} model can have no draft layer; leave it out")
     architecture = builders[file.architecture](reader)
     reader.check_all_claimed()
+    if mmproj := reader.settings.mmproj:
+        architecture.tower = VisionTower(mmproj, file, architecture.width, reader.settings)
     return architecture
 
 

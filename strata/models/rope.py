@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from strata._errors import OptionError
 from strata.models.reader import ModelReader
+from strata.models.vision import PROJECTORS, QWEN
 from strata.ops.attention import Heads, RotaryEmbedding
 
 _KINDS = ("none", "linear", "yarn")
@@ -54,7 +55,10 @@ def read_rope(reader: ModelReader, heads: Heads, *, adjacent: bool) -> RotaryEmb
         if not all(0 < divisor < math.inf for divisor in divisors):
             raise reader.refuse("rope_freqs.weight is damaged")
         frequencies = [frequency / divisor for frequency, divisor in zip(frequencies, divisors, strict=True)]
-    return RotaryEmbedding(frequencies, adjacent=adjacent, gain=scaling.gain)
+    # Text has one position on all three axes, so the sections matter only to images.
+    has_axes = reader.settings.mmproj is not None and PROJECTORS.get(reader.file.architecture) == QWEN
+    image_pairs = reader.integers("rope.dimension_sections", at_least=3)[1:3] if has_axes else (0, 0)
+    return RotaryEmbedding(frequencies, adjacent=adjacent, gain=scaling.gain, image_pairs=image_pairs)
 
 
 def read_scaling(reader: ModelReader) -> Scaling:

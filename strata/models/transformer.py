@@ -76,7 +76,7 @@ class Transformer(Architecture):
         self.draft = self._read_draft(partial(draft, self)) if draft else None
 
     def embed(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:
-        embed(builder, forward.rows, self.embedding, residual, self._gains.embedding)
+        embed(builder, forward.rows, self.embedding, residual, self._gains.embedding, images=forward.images)
 
     def run(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:
         branch = None  # each is added by the norm that follows it

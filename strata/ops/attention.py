@@ -48,13 +48,27 @@ class AttentionMetadata:
     rows: Region  # Row records
     pages: Region  # every sequence's page table
     drafted: Region | None = None  # uint32, with a bit for each row that may be taken back
+    images: Region | None = None  # float32 [rows][width], filled where a row is an image's
 
 
 class RotaryEmbedding:
     """RoPE over the first `rotary_dim` values of a head. A pair is two neighbours, or else (i, i + half)."""
 
-    def __init__(self, frequencies: Sequence[float], *, adjacent: bool, gain: float = 1.0) -> None:
-        """`frequencies` has each pair's inverse frequency, in radians per position."""
+    def __init__(
+        self,
+        frequencies: Sequence[float],
+        *,
+        adjacent: bool,
+        gain: float = 1.0,
+        image_pairs: Sequence[int] = (0, 0),
+    ) -> None:
+        """`frequencies` has each pair's inverse frequency, in radians per position.
+
+        `image_pairs` counts those that also turn by a row's line in its image, and by its column (M-RoPE).
+        """
+        self.axes = dict(
+            zip(("line_pairs", "column_pairs"), image_pairs, strict=True)
+        )  # as kernels name them
         self.rotary_dim = 2 * len(frequencies)
         self.adjacent = adjacent
         self.gain = gain
@@ -130,6 +144,7 @@ def angles(builder: ProgramBuilder, metadata: AttentionMetadata, rope: RotaryEmb
         live=builder.live,
         rotary_dim=rope.rotary_dim,
         adjacent=rope.adjacent,
+        **rope.axes,
         gain=rope.gain,
     )
     return Angles(rope, table)

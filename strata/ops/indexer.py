@@ -11,7 +11,9 @@ from strata.ops.weights import Vector
 
 MAX_RATIO = PAGE  # a compress ratio must divide this, so that no block lies in two pages
 SCORE_BYTES = 64 << 20  # rows are scored in batches that fit here, however long the context
-_RECENT_TAIL = exported("indexer", "RECENT_TAIL")  # words after a raw key; the first is its rope position
+_RECENT_TAIL = exported(
+    "indexer", "RECENT_TAIL"
+)  # words after a raw key; the first two are its place for rope
 _CPU_WORK_GROUPS = 16
 
 
@@ -80,6 +82,7 @@ def pool_and_rotate(
         kept=index.shape.kept,
         rotary_dim=rope.rotary_dim,
         adjacent=rope.adjacent,
+        **rope.axes,
         gain=rope.gain,
         epsilon=epsilon,
         moved=4 * builder.rows * (2 * q.width + k.width),

@@ -31,16 +31,21 @@ class MemoryLayout:
         others: Iterable[Storage],
         arena_bytes: int,
         apart: Iterable[Sequence[Command]] = (),
+        *,
+        in_turns: Sequence[Sequence[Storage]] = (),
     ) -> None:
         """`programs` run one at a time and so share their scratch. It packs best with the largest first.
 
-        The programs `apart` share theirs among themselves only, and `self.apart` names all of it.
+        The programs `apart` share theirs among themselves only, and `self.apart` names all of it. The groups
+        `in_turns` have one allocation, which the host fills for each.
         """
         self.allocations: list[Allocation] = []
         self.locations: dict[Storage, tuple[Allocation, int]] = {}  # with the offset
         self._arena: Allocation | None = None
         self._arena_bytes = arena_bytes
         self._scratch: list[Allocation] = []
+        if in_turns:
+            self._place_in_turns(in_turns)
         for program in apart:
             self._place_program(program)
         self.apart = [Storage("lent", allocation.nbytes, Kind.SCRATCH) for allocation in self._scratch]
@@ -55,6 +60,34 @@ class MemoryLayout:
     def nbytes(self, *kinds: Kind) -> int:
         """Returns the total size of the allocations of these kinds."""
         return sum(allocation.nbytes for allocation in self.allocations if allocation.kind in kinds)
+
+    def lodge(self, guest: "MemoryLayout") -> None:
+        """Takes in the storages of a program that runs alone, and keeps no state between its runs.
+
+        Its constants and host memory keep their allocations. All else lies in our scratch, as far as it fits.
+        """
+        free = {each: each.nbytes for each in self.allocations if each.kind is Kind.SCRATCH}
+        places: dict[Allocation, tuple[Allocation, int]] = {}
+        for allocation in sorted(guest.allocations, key=lambda each: -each.nbytes):
+            hosts = [host for host, nbytes in free.items() if nbytes >= allocation.nbytes]
+            if hosts and allocation.kind in (Kind.SCRATCH, Kind.STATE):
+                host = min(hosts, key=free.__getitem__)
+                free[host] -= allocation.nbytes
+                places[allocation] = host, free[host]
+            else:
+                self.allocations.append(allocation)
+                places[allocation] = allocation, 0
+        for storage, (allocation, offset) in guest.locations.items():
+            host, start = places[allocation]
+            self.locations[storage] = host, start + offset
+
+    def _place_in_turns(self, groups: Sequence[Sequence[Storage]]) -> None:
+        shared = self._new("weights in turns", Kind.SCRATCH)
+        for group in groups:
+            offset = 0
+            for storage in group:
+                self._put(storage, shared, offset)
+                offset = round_up(offset + storage.nbytes, _ALIGNMENT)
 
     def _place_program(self, program: Sequence[Command]) -> None:
         """Places a program's storages, and reuses each scratch allocation once its storage is dead."""

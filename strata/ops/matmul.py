@@ -141,9 +141,18 @@ def project_mixing(
 
 
 def embed(
-    builder: ProgramBuilder, rows: Region, table: Matrix, output: Activations, gain: float = 1.0
+    builder: ProgramBuilder,
+    rows: Region,
+    table: Matrix,
+    output: Activations,
+    gain: float = 1.0,
+    *,
+    images: Region | None = None,
 ) -> None:
-    """Fills the output with `gain` times the table's row for the token of each Row record."""
+    """Fills the output with `gain` times the table's row for the token of each Row record.
+
+    The row of an image is instead the same row of `images`.
+    """
     (slab,) = table.slabs
     builder.launch(
         builder.target.kernel("embed", "embed", slab.type.name),
@@ -151,6 +160,7 @@ def embed(
         output=output.floats,
         matrix=table.storage.at(),
         rows=rows,
+        images=images,
         live=builder.live,
         blocks=slab.blocks,
         gain=gain,
@@ -164,7 +174,7 @@ def pack_kernel(target: Target, *, many: bool = False) -> KernelId:
 
 
 def pack_shape(target: Target, slab: Slab) -> PackShape:
-    block_size = slab.row_bytes // slab.blocks // 2
+    block_size = slab.packed_row_bytes // slab.blocks // 2
     return PackShape(slab.rows, slab.blocks, block_size, target.packing_quirks(slab.type.name))
 
 

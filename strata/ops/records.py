@@ -19,9 +19,11 @@ MAX_HEAD_SIZE = min(exported(source, "MAX_SIZE") for source in ("attention", "ro
 MAX_BIASES = exported("logits", "MAX_BIASES")
 MAX_TOP = exported("logits", "MAX_TOP")
 NO_TOKEN = exported("logits", "NO_TOKEN")
+IMAGE_ROW = exported("attention", "IMAGE_ROW")
 
-# `position` is a token's index in its sequence, and `rope_position` is what RoPE rotates it by.
-ROW = np.dtype([(name, "<u4") for name in ("token", "position", "table", "cell", "rope_position")])
+# `position` is a token's index in its sequence, and `rope_position` is what RoPE rotates it by. `image` is 0
+# for text, and otherwise IMAGE_ROW | line << 16 | column.
+ROW = np.dtype([(name, "<u4") for name in ("token", "position", "table", "cell", "rope_position", "image")])
 CHAIN = np.dtype([(name, "<u4") for name in ("row", "choice", "drafted")])
 SCORED = np.dtype([("token", "<u4"), ("value", "<f4")])
 CHOICE = np.dtype([("chosen", SCORED), ("top", SCORED, (MAX_TOP,))])

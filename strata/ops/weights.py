@@ -36,11 +36,20 @@ class Slab:
 
     @property
     def blocks(self) -> int:
-        return self.columns // self.block_weights
+        return divide_up(self.columns, self.block_weights)
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its rows end within a block, as only float weights can. Packing adds zeros."""
+        return self.columns % self.block_weights != 0
 
     @property
     def row_bytes(self) -> int:
         return self.columns // self.type.block_weights * self.type.block_bytes
+
+    @property
+    def packed_row_bytes(self) -> int:
+        return self.type.bytes_of(self.blocks * self.block_weights)
 
     @property
     def nbytes(self) -> int:
@@ -53,7 +62,7 @@ class Slab:
     @property
     def packed_bytes(self) -> int:
         """Its size on the device, in whole tiles."""
-        return self.tiles * TILE * self.row_bytes
+        return self.tiles * TILE * self.packed_row_bytes
 
     def cut(self, first: int, rows: int) -> "Slab":
         """Returns `rows` of its rows, from `first` on."""

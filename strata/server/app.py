@@ -44,7 +44,9 @@ def create_app(service: Service, access: Access) -> ASGIApp:
         with service.answering():
             await answer(scope, receive, send)
 
-    return _with_routed_paths(RequestLog(DrainBody(_guarded(BodyMemoryLimit(counted), access)), service))
+    return _with_routed_paths(
+        RequestLog(DrainBody(_guarded(BodyMemoryLimit(counted, service.reads_images), access)), service)
+    )
 
 
 def _too_many_connections(scope: Scope) -> Response:

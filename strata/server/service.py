@@ -36,6 +36,9 @@ class Service:
     def __post_init__(self) -> None:
         self.metrics = Metrics(lambda: self.state()[0], lambda: self.engine)
 
+    def reads_images(self) -> bool:
+        return self.engine is not None and self.engine.info.vision
+
     @contextmanager
     def answering(self) -> Iterator[None]:
         """Counts a request as open for the length of the block."""
@@ -84,9 +87,12 @@ class Service:
         filled = _private(owner, self._filled(sampling, strata.Sampling))
         return self._timed(self.require_engine().generate(prompt, **filled))
 
-    async def count_tokens(self, messages: Sequence[Mapping[str, Any]], options: strata.Chat) -> int:
+    async def count_tokens(
+        self, messages: Sequence[Mapping[str, Any]], options: strata.Chat, *, owner: str
+    ) -> int:
         """Counts the tokens of the prompt that `chat` would read."""
-        return await self.require_engine().count_tokens(messages, **self._filled(options, strata.Chat))
+        filled = _private(owner, self._filled(options, strata.Chat))
+        return await self.require_engine().count_tokens(messages, **filled)
 
     def sampling(self, *, thinks: bool | None = None) -> dict[str, float]:
         """The sampling of a chat that sets none: the flags' values, and otherwise the model's.

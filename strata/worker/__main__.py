@@ -74,8 +74,9 @@ async def _serve(channel: WorkerChannel) -> None:
     # Read the files, and make sure that they are still those that the engine read.
     file = open_model(launch.files.path, launch.files.ple_path)
     draft = None if launch.files.draft_path is None else open_model(launch.files.draft_path)
+    mmproj = None if launch.files.mmproj_path is None else open_model(launch.files.mmproj_path)
     check_stamps(launch.files.stamps)
-    stamps = {**file.stamps, **(draft.stamps if draft else {})}
+    stamps = {path: stamp for each in (file, draft, mmproj) if each for path, stamp in each.stamps.items()}
     outline = describe(
         file, Settings(rope_scaling=launch.options.rope_scaling, rope_scale=launch.options.rope_scale)
     )
@@ -105,10 +106,10 @@ async def _serve(channel: WorkerChannel) -> None:
 
     # Settle every choice that the launch leaves open.
     try:
-        planned = choose(file, launch, target, budget, draft)
+        planned = choose(file, launch, target, budget, draft, mmproj)
         if modest := relieved(launch, planned, budget):
             budget = find_budget(device.info, modest, ram, own)
-            planned = choose(file, modest, target, budget, draft)
+            planned = choose(file, modest, target, budget, draft, mmproj)
     except OptionError as error:
         raise OptionError(f"{error}{limits_in_force(device.info, launch)}") from None
     model, launch, plan = planned

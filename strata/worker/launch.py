@@ -22,6 +22,7 @@ class ModelFiles(msgspec.Struct, frozen=True):
 
     path: str = ""
     draft_path: str | None = None  # the file of the draft layer, which may be the model's own
+    mmproj_path: str | None = None  # the file of the vision tower
     ple_path: str | None = None  # the file of the n-gram table, if the user named one
     stamps: dict[str, Stamp] = {}  # by path, of all the files as the engine has read them
 
@@ -84,6 +85,7 @@ class WorkerLaunch(msgspec.Struct, tag=True, frozen=True, kw_only=True):
 
     parking: int | None = None  # the descriptor of the memory for parked conversations
     parked_bytes: int = 0  # that this memory holds now, and that the machine no longer counts as available
+    images: int | None = None  # the descriptor of the memory for images' rows, which all stages share
     trace: int | None = None  # the descriptor of the memory for the device's trace
 
     def choosing(self, **choices: Any) -> Self:

@@ -34,6 +34,30 @@ Timing = Literal["window", "kernels"] | None  # how finely a window is timed
 Guesses = list[list[tuple[int, float]]]  # for each segment, the draft layer's tokens and their probabilities
 
 
+class ImageRow(msgspec.Struct, array_like=True, frozen=True):
+    """A row of a segment whose embedding is an image's."""
+
+    row: int
+    line: int  # this and the next are 0 if the model's rope has one axis
+    column: int
+    place: int  # in the memory for images' rows
+
+
+class ImageRows(msgspec.Struct, array_like=True, frozen=True):
+    """What a chunk with images has besides its tokens."""
+
+    rope_positions: list[int]  # of all its rows
+    rows: list[ImageRow]
+
+
+class Encoding(msgspec.Struct, array_like=True, frozen=True):
+    """Has the first stage's vision tower encode an image file, which the engine has found usable."""
+
+    data: bytes
+    places: list[int]  # for its rows, each below Ready.image_rows
+    position: int  # of its first, for reports
+
+
 class Segment(msgspec.Struct, array_like=True, frozen=True):
     """Consecutive tokens of one sequence."""
 
@@ -46,6 +70,8 @@ class Segment(msgspec.Struct, array_like=True, frozen=True):
     upcoming: list[int] = []  # the prompt's tokens that are likely to come next, to read ahead for
     drafted: int = 0  # how many of the last tokens are drafts. They and the token before them are sampled
     ahead: int = 0  # the guesses that the draft layer is to make afterwards. Their pages are in the table
+    rope_lag: int = 0  # by which rope positions lie below positions, since an image takes fewer of them
+    images: ImageRows | None = None  # in a prompt chunk, which has no other segment
 
     @property
     def first_draft(self) -> int:
@@ -148,6 +174,7 @@ class Window(msgspec.Struct, tag=True, frozen=True):
     """One pass through the model: a chunk of one prompt, or a decode step of up to MAX_DECODE_ROWS rows.
 
     Its transfers come first, and may be all that it has. One with nothing at all waits a little for a save.
+    An image is encoded in a window without segments.
 
     A decode step of one token and perhaps drafts for each sequence may come with a lease.
     """
@@ -161,16 +188,19 @@ class Window(msgspec.Struct, tag=True, frozen=True):
     closing: bool = False  # whether a request may reach its length in it, or in the last step of its lease
     transfers: list[Transfer] = []
     vocabulary: bytes = b""  # uint32, the tokens that the draft layer is to choose among from now on
+    image: Encoding | None = None
 
     @property
-    def kind(self) -> Literal["prompt", "decode", "transfer"]:
+    def kind(self) -> Literal["prompt", "decode", "image", "transfer"]:
         if not self.segments:
-            return "transfer"
+            return "image" if self.image else "transfer"
         return "prompt" if self.prompt else "decode"
 
     @property
     def position(self) -> int:
-        """The position at which its first segment starts, or its first transfer ends, for reports."""
+        """For reports: where its first segment or its image starts, or its first transfer ends."""
+        if self.image:
+            return self.image.position
         if self.segments:
             return self.segments[0].start
         return self.transfers[0].position if self.transfers else 0
@@ -198,6 +228,7 @@ class Window(msgspec.Struct, tag=True, frozen=True):
                     earlier=(segment.earlier + segment.tokens[: len(own)])[-LOOK_BACK:],
                     drafted=len(new),
                     ahead=ahead,
+                    rope_lag=segment.rope_lag,
                 )
             )
         lease = replace(self.lease, steps=self.lease.steps - 1, repeats=self.lease.repeats_after(accepted))
@@ -283,6 +314,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True):
     runs_ahead: bool = False  # whether it makes use of a lease
     has_draft_layer: bool = False
     draft_vocabulary: int = 0  # the tokens of `Window.vocabulary`, if its draft layer takes one
+    image_rows: int = 0  # the places that the memory for images' rows may have
     records: list[tuple[int, int]] = []  # each stage's bytes of a saved page, and of a recurrent state
     layout: str = ""  # a digest of all, besides the weights, that gives those bytes their meaning
     places: bytes = b""  # a letter for each expert, as in `Activity.expert_places`

@@ -62,7 +62,7 @@ class WindowLoop:
     async def _run(self, window: Window) -> None:
         """Runs a window of the engine's, and the steps of its lease."""
         self._recalled = False
-        if window.segments:
+        if window.kind != "transfer":
             self._on_step()
         outcome, provisional = await self._runner.run(window, self._beat), None
         while step := self._step_after(outcome, provisional):

@@ -9,14 +9,12 @@ import strata
 from tests.support import reference_files
 from tests.support.answers import greedy
 from tests.support.devices import CARDS, DEVICES, slow_on_sims
-from tests.support.reference_files import recorded
+from tests.support.reference_files import TOLERANCE, distance, log_softmax, recorded
 from tests.support.stand_ins import use_program
 from tools.references.reference_models import MUTATED, MUTATIONS, RECIPES
 
 LONG = "qwen4exp-real-heads"
 FLASH = [name for name, recipe in RECIPES.items() if recipe.architecture == "qwen4exp"]
-# The logits' deviation is 2 to 4. The weights are exact, so what is left is the KV cache's fp16.
-TOLERANCE = 0.02
 SILU_WORKER = """
 from strata.models import qwen4exp
 from strata.worker.__main__ import main
@@ -41,15 +39,6 @@ def model(tmp_path_factory):
 def no_fast_kernel_is_set_aside(caplog):
     yield
     assert not [record for record in caplog.get_records("call") if "fast kernel" in record.getMessage()]
-
-
-def log_softmax(case):
-    return np.array(case["last_logits"]) - np.logaddexp.reduce(case["last_logits"])
-
-
-def distance(token, case):
-    """Between the first new token's best log-probabilities and the recorded ones."""
-    return max(abs(top.logprob - log_softmax(case)[top.id]) for top in token.top_logprobs)
 
 
 async def assert_same_answer(engine, case):

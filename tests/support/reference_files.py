@@ -16,6 +16,9 @@ from tools.references.reference_models import (
     ngram_constants,
 )
 
+# The logits' deviation is 2 to 4. The weights are exact, so what is left is the KV cache's fp16.
+TOLERANCE = 0.02
+
 _MIXER = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
 _PARTS = ("gate", "up", "down")
 # Without `model.` or a layer's prefix, and without `.weight`.
@@ -106,7 +109,16 @@ def recorded(name):
     return [case for case in cases if not case["mutation"]], mutated
 
 
-def write(folder, recipe, edit=None, matrices=np.float16):
+def log_softmax(case):
+    return np.array(case["last_logits"]) - np.logaddexp.reduce(case["last_logits"])
+
+
+def distance(token, case):
+    """Between the first new token's best log-probabilities and the recorded ones."""
+    return max(abs(top.logprob - log_softmax(case)[top.id]) for top in token.top_logprobs)
+
+
+def write(folder, recipe, edit=None, matrices=np.float16, **tokenizer):
     """Returns the first file. `edit(keys, tensors)` may change both dicts before they are written."""
     keys, tensors = _keys(recipe), _tensors(recipe, checkpoint(recipe))
     if edit:
@@ -116,7 +128,7 @@ def write(folder, recipe, edit=None, matrices=np.float16):
         folder / "model.gguf", recipe.architecture, split_max_tensors=recipe.tensors_per_shard
     )
     add_keys(writer, keys)
-    vocabulary.add_tokenizer(writer, VOCABULARY)
+    vocabulary.add_tokenizer(writer, VOCABULARY, **tokenizer)
     for name, values in tensors.items():
         exact = values.ndim == 1 or "gate_inp" in name or "ssm_conv1d" in name
         writer.add_tensor(name, np.ascontiguousarray(values, np.float32 if exact else matrices))

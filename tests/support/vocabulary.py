@@ -21,35 +21,36 @@ def byte_tokens():
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]
 
 
-def vocabulary(size):
-    """Tokens and merges. Ids 0 to 255 are the bytes, and the last three are CONTROL_TOKENS."""
+def vocabulary(size, controls=CONTROL_TOKENS):
+    """Tokens and merges. Ids 0 to 255 are the bytes, and the last are the `controls`."""
     assert size >= 300
     tokens = byte_tokens()
     merges = []
     stems = [tokens[ord(" ")], *string.ascii_lowercase]
     for stem in stems:  # grows as we go
         for letter in string.ascii_lowercase:
-            if len(tokens) == size - len(CONTROL_TOKENS):
-                return [*tokens, *CONTROL_TOKENS], merges
+            if len(tokens) == size - len(controls):
+                return [*tokens, *controls], merges
             tokens.append(stem + letter)
             merges.append(f"{stem} {letter}")
             stems.append(stem + letter)
 
 
-def add_tokenizer(writer, size):
+def add_tokenizer(writer, size, more_controls=(), template=CHAT_TEMPLATE):
     """Add a vocabulary of `size` tokens. Ids `size - 3` and `size - 1` end a turn."""
-    tokens, merges = vocabulary(size)
+    controls = (*more_controls, *CONTROL_TOKENS)
+    tokens, merges = vocabulary(size, controls)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokens)
     writer.add_token_types(
-        [gguf.TokenType.CONTROL if token in CONTROL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+        [gguf.TokenType.CONTROL if token in controls else gguf.TokenType.NORMAL for token in tokens]
     )
     writer.add_token_merges(merges)
     writer.add_bos_token_id(tokens.index("<|endoftext|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(False)
-    writer.add_chat_template(CHAT_TEMPLATE)
+    writer.add_chat_template(template)
 
 
 def write_vocabulary(path, **keys):

@@ -11,6 +11,7 @@ import copy
 import json
 import random
 import tempfile
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -36,28 +37,30 @@ _CUT_GAP = 0.002
 # A long prompt has too many close choices to avoid, and those before its end barely reach the answer.
 _CHECKED_TOKENS = 8
 _LONG = 1000
-_ATTEMPTS = 5000
+ATTEMPTS = 5000
 
 
-class _Reference:
+class Reference:
     """A model that notes the positions at which a router or an indexer chose narrowly."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, loader: Any, config: dict[str, Any], tensors: dict[str, Any], cut_gap: float) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            _save(recipe, Path(folder))
-            self._model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            Path(folder, "config.json").write_text(json.dumps(config))
+            safetensors.numpy.save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
+            self._model, report = loader.from_pretrained(
                 folder, dtype=torch.float32, output_loading_info=True
             )
         if report["missing_keys"] or any(not key.startswith("mtp.") for key in report["unexpected_keys"]):
             raise SystemExit(f"the checkpoint does not suit transformers: {report}")
-        self._chosen = recipe.config.get("num_experts_per_tok")
+        self._chosen = config.get("text_config", config).get("num_experts_per_tok")
+        self._cut_gap = cut_gap
         self._start = 0
         self.narrow: set[int] = set()
         for name, module in self._model.named_modules():
             if name.endswith((".mlp.gate", ".router")):
                 module.register_forward_pre_hook(self._route)
 
-    def run(self, ids: list[int], start: int = 0, cache: Any = None) -> tuple[Any, Any]:
+    def run(self, ids: list[int], start: int = 0, cache: Any = None, **images: Any) -> tuple[Any, Any]:
         """Returns the last logits and the cache, which holds the tokens before `start`."""
         select = modeling_qwen4_exp.select_topk_indices
 
@@ -68,13 +71,13 @@ class _Reference:
         self._start = start
         modeling_qwen4_exp.select_topk_indices = watched
         try:
-            output = self._model(torch.tensor([ids]), cache=cache, use_cache=True, logits_to_keep=1)
+            output = self._model(torch.tensor([ids]), cache=cache, use_cache=True, logits_to_keep=1, **images)
         finally:
             modeling_qwen4_exp.select_topk_indices = select
         return output.logits[0, -1], output.cache
 
-    def answer(self, prompt: list[int]) -> dict[str, Any]:
-        logits, cache = self.run(prompt)
+    def answer(self, prompt: list[int], **images: Any) -> dict[str, Any]:
+        logits, cache = self.run(prompt, **images)
         last_logits, greedy, logprobs = logits, [], []
         for position in range(len(prompt), len(prompt) + _new_tokens(len(prompt))):
             greedy.append(int(logits.argmax()))
@@ -97,13 +100,12 @@ class _Reference:
         """
         for row, values in enumerate(scores):
             values = values[values.isfinite()].sort(descending=True).values
-            if len(values) > taken and values[taken - 1] - values[taken] <= _CUT_GAP * values.std():
+            if len(values) > taken and values[taken - 1] - values[taken] <= self._cut_gap * values.std():
                 self.narrow.add(self._start + row)
 
 
-def _save(recipe: Recipe, folder: Path) -> None:
-    (folder / "config.json").write_text(json.dumps(recipe.config))
-    safetensors.numpy.save_file(checkpoint(recipe), folder / "model.safetensors", {"format": "pt"})
+def _text_reference(recipe: Recipe) -> Reference:
+    return Reference(transformers.AutoModelForCausalLM, recipe.config, checkpoint(recipe), _CUT_GAP)
 
 
 def _new_tokens(prompt_length: int) -> int:
@@ -118,14 +120,14 @@ def _rounded(values: list[float]) -> list[float]:
     return [round(value, 4) for value in values]
 
 
-def _clear_prompt(reference: _Reference, length: int) -> list[int]:
+def _clear_prompt(reference: Reference, length: int) -> list[int]:
     chance = random.Random(length)
     prompt = chance.choices(range(VOCABULARY), k=length)
     if length > 10:
         prompt[-10] = prompt[-6] = prompt[-5] = END_OF_TEXT
     start = length - _CHECKED_TOKENS if length > _LONG else 0
     settled = reference.run(prompt[:start])[1] if start else None
-    for _ in range(_ATTEMPTS):
+    for _ in range(ATTEMPTS):
         reference.narrow.clear()
         logits, cache = reference.run(prompt[start:], start, copy.deepcopy(settled))
         if reference.narrow:
@@ -133,14 +135,14 @@ def _clear_prompt(reference: _Reference, length: int) -> list[int]:
             while prompt[first] == END_OF_TEXT and first > start:
                 first -= 1
             prompt[first] = chance.randrange(END_OF_TEXT)
-        elif _goes_on_clearly(reference, logits, length, cache):
+        elif goes_on_clearly(reference, logits, length, cache):
             return prompt
         else:
             prompt[chance.randrange(max(length - 3, 0), length)] = chance.randrange(END_OF_TEXT)
     raise SystemExit(f"no prompt of {length} tokens has a clear answer; change the recipe")
 
 
-def _goes_on_clearly(reference: _Reference, logits: Any, start: int, cache: Any) -> bool:
+def goes_on_clearly(reference: Reference, logits: Any, start: int, cache: Any) -> bool:
     """Says whether a case has no narrow choice, and where prompts are plenty, no mere repetition."""
     greedy = []
     for position in range(start, start + _new_tokens(start)):
@@ -152,7 +154,7 @@ def _goes_on_clearly(reference: _Reference, logits: Any, start: int, cache: Any)
     return start == 1 or len(set(greedy)) > len(greedy) // 2
 
 
-def _case(reference: _Reference, length: int) -> dict[str, Any]:
+def _case(reference: Reference, length: int) -> dict[str, Any]:
     prompt = _clear_prompt(reference, length)
     return {"prompt": prompt, **reference.answer(prompt)}
 
@@ -160,34 +162,39 @@ def _case(reference: _Reference, length: int) -> dict[str, Any]:
 def _record(name: str) -> None:
     """The cases, and then each mutant's answer to the last one's prompt."""
     recipe = RECIPES[name]
-    reference = _Reference(recipe)
+    reference = _text_reference(recipe)
     cases: list[dict[str, Any]] = [
         {"mutation": None, **_case(reference, length)} for length in recipe.prompts
     ]
     prompt = cases[-1]["prompt"]
     if recipe.architecture == "qwen4exp":
         for mutation, changes in MUTATIONS.items():
-            mutant = _Reference(recipe.but(**changes))
+            mutant = _text_reference(recipe.but(**changes))
             own = {"own": _case(mutant, len(prompt))} if name == MUTATED else {}
             cases.append({"mutation": mutation, **mutant.answer(prompt), **own})
+    write_answers(name, cases)
+
+
+def write_answers(name: str, cases: list[dict[str, Any]]) -> None:
     lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
     text = f'{{"transformers":"{transformers.__version__}","cases":[\n{lines}\n]}}\n'
     (ANSWERS / f"{name}.json").write_text(text)
     print(f"recorded {name}", flush=True)
 
 
-def main() -> None:
+def record_all(recipes: Collection[str], record: Callable[[str], None]) -> None:
+    """Records the recipes that the command line names."""
     parser = argparse.ArgumentParser(description="Record transformers' answers for the tiny references.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(RECIPES)}")
-    names = parser.parse_args().names or list(RECIPES)
-    if unknown := [name for name in names if name not in RECIPES]:
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(recipes)}")
+    names = parser.parse_args().names or list(recipes)
+    if unknown := [name for name in names if name not in recipes]:
         parser.error(f"there is no recipe {unknown[0]}")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with torch.no_grad():
         for name in names:
-            _record(name)
+            record(name)
 
 
 if __name__ == "__main__":
-    main()
+    record_all(RECIPES, _record)

@@ -219,9 +219,13 @@ def ngram_constants(config: dict[str, Any]) -> dict[str, list[int]]:
 
 
 def _values(name: str, shape: tuple[int, ...], recipe: Recipe) -> npt.NDArray[Any]:
-    mean, deviation = _spread(name, shape, recipe)
-    noise = hashlib.shake_128(f"{name} {shape}".encode()).digest(2 * math.prod(shape))
-    uniform = np.frombuffer(noise, "<i2") * (math.sqrt(3) / 32768)  # of deviation 1
+    return noise(name, shape, *_spread(name, shape, recipe))
+
+
+def noise(name: str, shape: tuple[int, ...], mean: float, deviation: float) -> npt.NDArray[Any]:
+    """Returns a tensor's values, as float32 that is exact in fp16."""
+    data = hashlib.shake_128(f"{name} {shape}".encode()).digest(2 * math.prod(shape))
+    uniform = np.frombuffer(data, "<i2") * (math.sqrt(3) / 32768)  # of deviation 1
     return np.asarray(mean + deviation * uniform, np.float16).astype(np.float32).reshape(shape)
 
 

@@ -23,6 +23,7 @@ from strata.worker.launch import ModelFiles
 if TYPE_CHECKING:
     from strata.engine.requests.text import TextProcessor
     from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
+    from strata.images.processors import ImageProcessor
     from strata.models.architecture import Architecture
     from strata.weights.gguf_files.fingerprint import Fingerprint
     from strata.weights.gguf_files.model_file import ModelFile
@@ -37,9 +38,11 @@ class ResolvedModel:
     """A model whose files are on this machine, and whose header Strata has read and can run."""
 
     file: "ModelFile"
-    fingerprint: "Fingerprint"  # of all its files, and of the draft layer's
+    fingerprint: "Fingerprint"  # of all its files, with the draft layer's and the vision tower's
     ple_path: Path | None
     draft_path: Path | None  # the file that has the draft layer
+    mmproj_path: Path | None
+    image_processor: "ImageProcessor | None"  # if it has a vision tower
     name: str
     vocab_size: int
     trained_context: int  # with rope scaling, and no longer than a sliding window
@@ -52,6 +55,7 @@ class ResolvedModel:
         return ModelFiles(
             path=str(self.file.path),
             draft_path=None if self.draft_path is None else str(self.draft_path),
+            mmproj_path=None if self.mmproj_path is None else str(self.mmproj_path),
             ple_path=None if self.ple_path is None else str(self.ple_path),
         )
 
@@ -93,7 +97,7 @@ async def build_text(model: ResolvedModel) -> "TextProcessor":
     def build() -> "TextProcessor":
         from strata.engine.requests.text import TextProcessor
 
-        return TextProcessor(model.file, model.vocab_size)
+        return TextProcessor(model.file, model.vocab_size, model.image_processor)
 
     return await in_thread(build)
 
@@ -114,6 +118,7 @@ async def build_draft_vocabulary(
 def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], None]) -> ResolvedModel:
     from strata.chat.tokenizer import check_tokenizer
     from strata.devices import parse_devices
+    from strata.engine.opening.mmproj import find_mmproj
     from strata.models.architecture import trunk_experts
     from strata.models.reader import Settings
     from strata.models.registry import describe
@@ -128,14 +133,23 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
     file = with_added_settings(open_model(path, ple_path))
     check_tokenizer(file)
     draft = _find_draft(options, file, progress)
-    settings = Settings(rope_scaling=options.rope_scaling, rope_scale=options.rope_scale, draft=draft)
+    mmproj = find_mmproj(options, file, progress)
+    settings = Settings(
+        rope_scaling=options.rope_scaling,
+        rope_scale=options.rope_scale,
+        draft=draft,
+        mmproj=mmproj,
+        image_tokens=options.image_tokens,
+    )
     architecture = describe(file, settings)
     routed = list(trunk_experts(architecture).values())
     return ResolvedModel(
         file=file,
-        fingerprint=fingerprint_of(file, draft) if draft else fingerprint_of(file),
+        fingerprint=fingerprint_of(*filter(None, (file, draft, mmproj))),
         ple_path=ple_path,
         draft_path=draft.path if draft else None,
+        mmproj_path=_for_workers(mmproj.path) if mmproj else None,
+        image_processor=architecture.tower.processor if architecture.tower else None,
         name=file.text("general.name", "") or path.stem,
         vocab_size=architecture.vocab_size,
         trained_context=_trained_context(architecture, options.max_context),

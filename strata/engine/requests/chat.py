@@ -17,6 +17,7 @@ from strata.chat.grammars.token_table import TokenTable
 from strata.chat.parsing.calls import MAX_NAME, CallContext
 from strata.chat.parsing.reply import Expectations, ReplyParser, Thinking
 from strata.chat.template import ChatTemplate
+from strata.chat.turns import image_numbers
 from strata.engine.requests.validation import given_options
 
 MAX_TOOLS = 1024
@@ -24,6 +25,8 @@ OPTIONS = Chat.__annotations__.keys() - Sampling.__annotations__.keys()  # those
 
 _BUDGETS = {"low": 2048, "medium": 8192}  # tokens, where a template has no levels of its own
 _NO_EFFORT = ("none", "minimal")
+
+_PARTS = '{"type": "text", "text": a string} or {"type": "image", "image": the bytes of a file}'
 
 _Tools = Annotated[list[Any], Meta(max_length=MAX_TOOLS)]
 
@@ -103,6 +106,7 @@ class ChatPrompt:
     def __init__(
         self, template: ChatTemplate, messages: Sequence[Mapping[str, Any]], options: ChatOptions
     ) -> None:
+        """The messages are as `ImageReader.read` returns them."""
         self._template, self._options = template, options
         tags = template.format.thinking
         self._budget = options.budget or (None if template.top_effort else _BUDGETS.get(options.effort or ""))
@@ -120,6 +124,11 @@ class ChatPrompt:
     def ids(self) -> list[int]:
         """The prompt's token ids. They are computed late, so that a huge prompt can be refused first."""
         return self._template.tokenize(self._text, self._options.reply_start)
+
+    @property
+    def image_numbers(self) -> list[int]:
+        """The images behind the placeholders in `ids`, in order."""
+        return image_numbers(self._text)
 
     def parser(self) -> ReplyParser:
         """Returns the parser that splits the reply into thinking, content and tool calls."""
@@ -204,15 +213,27 @@ def checked_contents(messages: object) -> list[str]:
         if not isinstance(calls, list | tuple) or not all(map(_is_call, calls)):
             raise _check.refusal(f'the "tool_calls" of messages[{index}]', "a list of named functions", calls)
         may_be_empty = "content" in message or message["role"] in ("assistant", "tool")
-        if not isinstance(content, str) and not (content is None and may_be_empty):
-            raise _check.refusal(f'the "content" of messages[{index}]', "a string", content)
+        parts = content if isinstance(content, list | tuple) else ()
+        if not isinstance(content, str | list | tuple) and not (content is None and may_be_empty):
+            raise _check.refusal(
+                f'the "content" of messages[{index}]', "a string or a list of parts", content
+            )
+        if wrong := [part for part in parts if not _is_part(part)]:
+            raise _check.refusal(f"a part of messages[{index}]", _PARTS, wrong[0])
         texts = [
             content,
+            *(part.get("text") for part in parts),
             message.get("reasoning_content"),
             *(call["function"].get("arguments") for call in calls),
         ]
         contents += [text for text in texts if isinstance(text, str)]
     return contents
+
+
+def _is_part(part: object) -> bool:
+    kind = part.get("type") if isinstance(part, Mapping) else None
+    wanted = str if kind == "text" else bytes | bytearray | memoryview
+    return isinstance(part, Mapping) and kind in ("text", "image") and isinstance(part.get(kind), wanted)
 
 
 def _is_call(call: object) -> bool:

@@ -11,8 +11,11 @@ from strata.chat.parsing.stream import TextStream
 from strata.chat.template import ChatTemplate
 from strata.chat.tokenizer import Tokenizer
 from strata.engine.requests.chat import OPTIONS, ChatOptions, ChatPrompt, checked_contents
+from strata.engine.requests.images import ImageReader
 from strata.engine.requests.reply import Reply
-from strata.engine.requests.validation import RequestValidator, stop_strings, too_long
+from strata.engine.requests.validation import RequestValidator, given_options, stop_strings, too_long
+from strata.engine.scheduling.prompt import Prompt
+from strata.images.processors import ImageProcessor
 from strata.weights.gguf_files.model_file import ModelFile
 
 _ALWAYS_COUNTED = 1 << 21  # characters, which take about a second
@@ -28,9 +31,13 @@ class TextProcessor:
     Whatever encodes text can take seconds, so the engine calls it on a thread.
     """
 
-    def __init__(self, file: ModelFile, vocab_size: int) -> None:
+    def __init__(self, file: ModelFile, vocab_size: int, images: ImageProcessor | None = None) -> None:
         self._tokenizer = Tokenizer.from_model(file)
         self.has_tokenizer = self._tokenizer is not None
+        if self._tokenizer is None and images:
+            raise ModelError(
+                f"{file.path} has no tokenizer, so no message can show it an image; leave out the mmproj"
+            )
         if self._tokenizer is None:
             self.template = None
             end = file.integer("tokenizer.ggml.eos_token_id", -1)
@@ -41,7 +48,8 @@ class TextProcessor:
                 "convert it again"
             )
         else:
-            self.template = ChatTemplate.from_model(file, self._tokenizer)
+            self.template = ChatTemplate.from_model(file, self._tokenizer, images)
+            self._images = ImageReader(images, self._tokenizer)
             self.stop_ids = frozenset(self._tokenizer.stop_ids)
             self._token_table = TokenTable(self._tokenizer, vocab_size)
         self.thinks_by_default = self._thinks_by_default()
@@ -60,7 +68,7 @@ class TextProcessor:
         """Returns the token ids of the prompt that `chat_reply` would make of these messages."""
         if unknown := options.keys() - Chat.__annotations__.keys():
             raise RequestError(f"there is no chat option {min(unknown)!r}")
-        return self._chat_prompt(messages, ChatOptions.checked(options), max_context).ids
+        return self._chat_prompt(messages, ChatOptions.checked(options), max_context, options)[1].ids
 
     def plain_reply(
         self, validator: RequestValidator, prompt: str | Sequence[int], sampling: Mapping[str, Any]
@@ -76,7 +84,7 @@ class TextProcessor:
     ) -> Reply:
         """Checks the arguments of `Engine.chat`, and returns their request with its empty reply."""
         chat, stop = ChatOptions.checked(options), stop_strings(options.get("stop"))
-        prompt = self._chat_prompt(messages, chat, validator.max_context)
+        prompt, tokens = self._chat_prompt(messages, chat, validator.max_context, options)
         template = self._require_template()
         sampling = {name: value for name, value in options.items() if name not in OPTIONS}
         biases = sampling.get("logit_bias") or {}
@@ -87,7 +95,7 @@ class TextProcessor:
                 **{token: _BANNED for token in whole if isinstance(token, int)},
                 **biases,
             }
-        request = validator.request(prompt.ids, sampling, thinks=prompt.thinks)
+        request = validator.request(tokens, sampling, thinks=prompt.thinks)
         if (chat.binds_answer or chat.binds_calls) and (request.mask or not request.stop_ids):
             raise RequestError("allowed_tokens and ignore_eos cannot go with a schema; leave them out")
         request.grammar = prompt.masker(self._token_table)
@@ -104,24 +112,36 @@ class TextProcessor:
         return b"" if self._tokenizer is None else self._tokenizer.piece(token)
 
     def _chat_prompt(
-        self, messages: Sequence[Mapping[str, Any]], chat: ChatOptions, max_context: int
-    ) -> ChatPrompt:
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        chat: ChatOptions,
+        max_context: int,
+        options: Mapping[str, Any],
+    ) -> tuple[ChatPrompt, Prompt]:
+        """Returns the rendered messages and their tokens. `options` say who may share work on images."""
         template = self._require_template()
         contents = [*checked_contents(messages), chat.reply_start, chat.reply_reasoning]
         if len(messages) > max_context:
             raise too_long(f"{len(messages)} messages", max_context)
         _refuse_huge(sum(map(len, contents)) + chat.characters, max_context)
+        given = given_options(options, ("cache_salt", "cache_prompt"))
+        salt = given.get("cache_salt", "")
+        messages, images = self._images.read(messages, salt)
         try:
             prompt = ChatPrompt(template, messages, chat)
         except RecursionError:
             raise RequestError("the arguments of a call are nested too deeply; flatten them") from None
         _refuse_huge(prompt.characters, max_context)  # with what else the template has shown
-        return prompt
+        shown = [images[number] for number in prompt.image_numbers]
+        return prompt, self._images.expanded(
+            prompt.ids, shown, salt if given.get("cache_prompt", True) else None
+        )
 
     def _thinks_by_default(self) -> bool:
         """Whether the reply to a chat with no options begins by thinking."""
         try:
-            return self._chat_prompt([{"role": "user", "content": "Hi"}], ChatOptions.checked({}), 1).thinks
+            question = {"role": "user", "content": "Hi"}
+            return ChatPrompt(self._require_template(), [question], ChatOptions.checked({})).thinks
         except RequestError:  # there is no template that works
             return False
 

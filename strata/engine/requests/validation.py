@@ -192,7 +192,8 @@ class RequestValidator:
     ) -> RequestState:
         """Returns the request that the scheduler will run, or raises a RequestError that says what is wrong.
 
-        `thinks` says whether the reply to a chat begins by thinking. It is None for a plain prompt.
+        `prompt` is token ids, or a chat's `Prompt`. `thinks` says whether the reply to a chat begins by
+        thinking. It is None for a plain prompt.
         """
         if unknown := sampling.keys() - Sampling.__annotations__.keys():
             raise RequestError(
@@ -207,9 +208,12 @@ class RequestValidator:
             raise RequestError(
                 "max_tokens must be at least 1, unless prompt_logprobs or cache_prompt is true"
             )
-        ids = self._prompt(id_sequence("the prompt", prompt), generates=cap > 0)
+        whole = prompt if isinstance(prompt, Prompt) else None
+        ids = self._prompt(
+            whole.ids if whole is not None else id_sequence("the prompt", prompt), generates=cap > 0
+        )
         return RequestState(
-            prompt=Prompt(ids),
+            prompt=whole or Prompt(ids),
             max_tokens=min(cap, self.max_context - len(ids)),
             sampler=self._sampler(options, len(ids)),
             mask=self._mask(options["allowed_tokens"]) if "allowed_tokens" in options else None,

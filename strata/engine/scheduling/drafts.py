@@ -32,6 +32,7 @@ def look_up(tokens: Tokens, count: int) -> tuple[list[int], int]:
         source, matched = found, length
     if not matched:
         return [], 0
+    count = tokens.text_length(source, count)  # no model writes an image
     # A continuation that runs into the end of the text goes round again.
     return (tokens.between(source, source + count) * count)[:count], matched
 

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 _ID_BYTES = 4
@@ -21,11 +21,29 @@ class MediaItem:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptImage:
+    """An image of a prompt, with what is needed to encode it again."""
+
+    data: bytes = field(repr=False)  # its file
+    key: bytes  # images with one key may share their rows
+    cells: Sequence[int] = field(repr=False)  # the position of each of its rows, rising
+    columns: int = (
+        0  # of rows in a line, if rope has axes for images. All its rows then have one rope position
+    )
+
+    @property
+    def saved_positions(self) -> int:
+        """How many rope positions it takes fewer than it has rows."""
+        return len(self.cells) - max(self.columns, len(self.cells) // self.columns) if self.columns else 0
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     """What the model reads before it generates: an id for each position, and the media behind some ids."""
 
     ids: list[int]
     media: tuple[MediaItem, ...] = ()  # in order of position
+    images: tuple[PromptImage, ...] = ()  # likewise
 
     def __post_init__(self) -> None:
         end = 0
@@ -36,6 +54,14 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def images_between(self, start: int, end: int) -> list[PromptImage]:
+        """Returns the images that reach into these positions."""
+        return [image for image in self.images if image.cells[0] < end and start <= image.cells[-1]]
+
+    def rope_lag(self, position: int) -> int:
+        """Returns the rope positions that the images which end before this position have saved."""
+        return sum(image.saved_positions for image in self.images if image.cells[-1] < position)
 
 
 class Tokens:
@@ -63,6 +89,11 @@ class Tokens:
     def between(self, start: int, end: int) -> list[int]:
         """Returns the ids from `start` up to `end`, leaving out positions that do not exist."""
         return memoryview(self._data[_ID_BYTES * max(start, 0) : _ID_BYTES * end]).cast("I").tolist()
+
+    def text_length(self, start: int, most: int) -> int:
+        """Returns how many positions from `start` on come before any media item, up to `most`."""
+        following = next((item for item in self.media if item.start + item.length > start), None)
+        return min(most, max(following.start - start, 0)) if following else most
 
     def first(self, count: int) -> "Tokens":
         """Returns a copy of the first `count` positions, with the media items that begin among them."""

@@ -10,6 +10,7 @@ from strata.engine.scheduling import leasing
 from strata.engine.scheduling.admission import Admission
 from strata.engine.scheduling.cache_manager import CacheManager, SaveIntervals
 from strata.engine.scheduling.drafts import Drafts
+from strata.engine.scheduling.images import ImageCache
 from strata.engine.scheduling.prefix_cache import PrefixCache
 from strata.engine.scheduling.request_state import RequestPhase, RequestState, RequestUpdate
 from strata.engine.scheduling.retries import RetryPolicy
@@ -17,6 +18,7 @@ from strata.worker.chunks import ChunkCosts
 from strata.worker.messages import (
     LOOK_BACK,
     MAX_DECODE_ROWS,
+    Encoding,
     Lease,
     Masks,
     Ready,
@@ -71,6 +73,8 @@ class Scheduler:
         self._drafts = drafts or Drafts(1)
         self._vocabulary = vocabulary
         self._followed: dict[RequestState, int] = {}  # the lengths of the texts that it was last chosen for
+        self._images = ImageCache(ready.image_rows)
+        self._encoding_for: RequestState | None = None  # whose next chunk waits for its images
         self._flights: deque[_Flight] = deque()
         # For each request that waits for a chunk, how many others have had since. -1 just after its own.
         self._passed_over: dict[RequestState, int] = {}
@@ -105,7 +109,9 @@ class Scheduler:
         if prefilling:
             self._owes_step = True
             request = self._next_to_prefill(prefilling)
-            return self._launch(self._prompt_window(request), [request])
+            window = self._image_window(request) or self._prompt_window(request)
+            self._encoding_for = request if window.image else None
+            return self._launch(window, [request])
         return None
 
     def record(self, window: Window, output: StepOutput, seconds: float = 0.0) -> list[RequestUpdate]:
@@ -114,7 +120,11 @@ class Scheduler:
         requests = flight.requests
         for transfer_id in output.acknowledged:
             self.cache.acknowledge(transfer_id)
-        if window.prompt:
+        if window.image:
+            self._owed_seconds = DECODE_SHARE * seconds
+            requests[0].commit(0, [], scored=0, drafted=0)
+            updates = [RequestUpdate(requests[0], True, [], [], None)]
+        elif window.prompt:
             self._owed_seconds = DECODE_SHARE * seconds
             scored = sum(sample.forced is not None for sample in window.samples)
             updates = [self._commit(requests[0], window, 0, output, output.sampled[scored:], scored)]
@@ -180,6 +190,7 @@ class Scheduler:
         # Other costs could choose other chunks, and a prompt that is computed again would get other bits.
         self._chunks = replace(self._chunks, most_rows=_chunks_of(ready).most_rows)
         self.cache.resize(ready.pages)
+        self._images = ImageCache(ready.image_rows)
         if self._vocabulary:
             self._vocabulary.reset()
             self._followed = {}
@@ -193,12 +204,15 @@ class Scheduler:
 
     def _launch(self, window: Window, requests: list[RequestState]) -> Window:
         """Counts a window as in flight, and returns it with the waiting transfers."""
-        for request, segment in zip(requests, window.segments, strict=True):
-            request.schedule(len(segment.tokens) - segment.drafted)
+        counts = [0] if window.image else [len(each.tokens) - each.drafted for each in window.segments]
+        for request, count in zip(requests, counts, strict=True):
+            request.schedule(count)
         self._flights.append(_Flight(requests, requests or self.cache.transferring, window.lease))
         return replace(window, transfers=self.cache.take_transfers())
 
     def _land(self, flight: _Flight) -> None:
+        if self._encoding_for and self._encoding_for.ended:  # which would keep its files in memory
+            self._encoding_for = None
         if flight.lease:
             leasing.end(flight.lease, flight.requests, self.cache)
 
@@ -243,23 +257,39 @@ class Scheduler:
             earlier,
             drafted=drafted,
             ahead=ahead,
+            rope_lag=request.prompt.rope_lag(start),
         )
 
     # Prompts
 
     def _next_to_prefill(self, prefilling: list[RequestState]) -> RequestState:
-        """Chooses the request that has waited longest for a chunk."""
+        """Chooses the request that has waited longest for a chunk.
+
+        One keeps its turn while its images are encoded, or another's could push them out again.
+        """
+        if self._encoding_for and self._encoding_for in prefilling:
+            return self._encoding_for
         waits = {request: self._passed_over.get(request, 0) for request in prefilling}
         chosen = max(prefilling, key=waits.__getitem__)
         self._passed_over = {request: wait + 1 for request, wait in waits.items()}
         self._passed_over[chosen] = -1
         return chosen
 
+    def _image_window(self, request: RequestState) -> Window | None:
+        """Returns the window that encodes the next image which the request's next chunk lacks, if any."""
+        if not request.prompt.images:
+            return None
+        wanted = request.prompt.images_between(request.scheduled, self._chunk_end(request, request.scheduled))
+        if not (image := self._images.first_absent(wanted)):
+            return None
+        return Window(False, [], [], image=Encoding(image.data, self._images.admit(image), image.cells[0]))
+
     def _prompt_window(self, request: RequestState) -> Window:
         ids, start = request.prompt.ids, request.scheduled
         end = self._chunk_end(request, start)
         upcoming = ids[end : self._chunk_end(request, end)] if end < len(ids) else []
-        segment = replace(self._segment(request, ids[start:end]), upcoming=upcoming)
+        images = self._images.rows_of(request.prompt, start, end)
+        segment = replace(self._segment(request, ids[start:end]), upcoming=upcoming, images=images)
         samples = []
         if request.score_prompt and start >= request.scored:  # or they were answered before a fault
             scorer = Sampler(top_logprobs=request.sampler.top_logprobs)

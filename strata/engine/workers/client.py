@@ -112,7 +112,11 @@ class Worker:
     async def spawn(cls, launch: WorkerLaunch) -> Self:
         """Start a process that loads the model while the caller does something else."""
         stage = launch.stage
-        boxes = (launch.parking, *((stage.inbox, stage.outbox, *(stage.ring or ())) if stage else ()))
+        boxes = (
+            launch.parking,
+            launch.images,
+            *((stage.inbox, stage.outbox, *(stage.ring or ())) if stage else ()),
+        )
         try:
             worker = cls(launch, Process([box for box in boxes if box is not None], launch.environment))
         except OSError as error:
@@ -174,7 +178,7 @@ class Worker:
         """Set a window going. `result` comes next."""
         self.window, self._heard = window, time.monotonic()
         self._recalled = False
-        if window.segments:
+        if window.kind != "transfer":
             self.windows += 1
         await self.tell(window)
 
@@ -242,7 +246,7 @@ class Worker:
         await self.process.aclose()
 
     def _patience(self, window: Window) -> float:
-        return self._pace.patience(window.prompt or bool(window.transfers))
+        return self._pace.patience(window.prompt or bool(window.transfers or window.image))
 
     def _check_pace(self, window: Window, output: StepOutput, seconds: float) -> None:
         """Warns once if plain decode steps of one row have become far slower than they were."""
@@ -313,7 +317,7 @@ class Worker:
         if self.window is None:
             return error
         kind, position = self.window.kind, self.position
-        name = {"prompt": "a prompt chunk", "transfer": "a transfer"}.get(kind, kind)
+        name = {"prompt": "a prompt chunk", "image": "an image", "transfer": "a transfer"}.get(kind, kind)
         return reworded(error, f"window {self.windows}, {name} at position {position}: {error}")
 
 

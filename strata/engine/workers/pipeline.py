@@ -56,7 +56,8 @@ class Pipeline:
         """Starts a worker for each stage, and returns their plans while they go on to load."""
         with ExitStack() as stack:
             boxes = [memfd_create("strata activations") for _ in launches[1:]]
-            for box in boxes:
+            images = [memfd_create("strata images")] if launches[0].files.mmproj_path else []
+            for box in (*boxes, *images):
                 stack.callback(os.close, box)
             # Stage n reads from one end of link n, and the stage before it writes to the other.
             links = [
@@ -70,7 +71,8 @@ class Pipeline:
                 stage = launch.stage and replace(
                     launch.stage, ram_available=ram, inbox=inbox, outbox=outbox, ring=ring
                 )
-                self.workers.append(await Worker.spawn(replace(launch, stage=stage)))
+                launch = replace(launch, stage=stage, images=images[0] if images else None)
+                self.workers.append(await Worker.spawn(launch))
         self._windows = [None] * len(launches)
         return await self._each(Worker.planned)
 
@@ -176,7 +178,9 @@ class Pipeline:
         return ended
 
     def _part_for(self, worker: Worker, window: Window) -> Window:
-        """Returns the window as this worker gets it. Only the last stage samples tokens."""
+        """Returns the window as this worker gets it. The first stage alone encodes, and the last samples."""
+        if window.image and worker is not self.workers[0]:
+            window = replace(window, image=None)
         return (
             window if worker is self.workers[-1] else replace(window, samples=[], lease=None, vocabulary=b"")
         )

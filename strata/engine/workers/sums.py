@@ -16,6 +16,7 @@ from strata.worker.messages import Ready, StepOutput
 _TRAFFIC = [field.name for field in dataclasses.fields(ExpertTraffic)]
 _PLANNED = (
     "dense_bytes",
+    "tower_bytes",
     "kv_bytes",
     "scratch_bytes",
     "command_list_bytes",
@@ -69,6 +70,7 @@ def sum_ready(parts: Sequence[Ready]) -> Ready:
         memory=sum_plans([part.memory for part in parts]),
         pages=min(part.pages for part in parts),  # a page is the same page in every stage
         chunks=reduce(ChunkCosts.plus, costs) if costs else None,
+        image_rows=sum(part.image_rows for part in parts),
         runs_ahead=all(part.runs_ahead for part in parts),
         layout=" ".join(part.layout for part in parts),
         records=[record for part in parts for record in part.records],

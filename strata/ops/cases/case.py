@@ -40,11 +40,13 @@ def row_records(
     tables: npt.ArrayLike = 0,
     cells: npt.ArrayLike = 0,
     rope_positions: npt.ArrayLike | None = None,
+    images: npt.ArrayLike = 0,
 ) -> Array:
     """Returns a Row record for each position. By default a row is rotated by its position, as text is."""
     records = np.zeros(np.shape(positions), ROW)
     records["token"], records["position"] = tokens, positions
     records["table"], records["cell"] = tables, cells
+    records["image"] = images
     records["rope_position"] = positions if rope_positions is None else rope_positions
     return records
 
@@ -111,7 +113,11 @@ class Case:
         """Packs each expert's part of the slab into its entry of `places`, before the commands run."""
         jobs = Storage("pack jobs", 16 * len(places), Kind.STATE)
         self.tables[jobs] = [x for at, place in enumerate(places) for x in (place, at * slab.expert_stride)]
-        self._pack(pack_kernel(self.target, many=True), slab, len(places), jobs=jobs.at())
+        if slab.is_ragged:
+            kernel = self.target.kernel("pack", "pack_ragged")
+            self._pack(kernel, slab, len(places), jobs=jobs.at(), row_size=slab.row_bytes // 2)
+        else:
+            self._pack(pack_kernel(self.target, many=True), slab, len(places), jobs=jobs.at())
 
     def judge(self, measure: Callable[..., Iterable[Measure]], *wanted: Wanted) -> None:
         """Reads back what is `wanted` at this point of the program, for `measure` to get an array of each."""
@@ -135,7 +141,7 @@ class Case:
         with np.errstate(all="ignore"):  # a faulty kernel may give anything
             return [measure for judge in self._judges for measure in judge(read)]
 
-    def _pack(self, kernel: KernelId, slab: Slab, count: int, **where: Region) -> None:
+    def _pack(self, kernel: KernelId, slab: Slab, count: int, **where: Region | int) -> None:
         arguments = pack_shape(self.target, slab)._asdict() | where | {"source": given(self._data[slab])}
         self.preparations.append(Launch.of(kernel, [slab.tiles, count], arguments))
 

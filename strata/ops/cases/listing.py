@@ -17,6 +17,7 @@ from strata.ops.cases import (
     residency,
     rowwise,
     sampling,
+    vision,
 )
 from strata.ops.cases.case import Case
 from strata.ops.catalogue import WEIGHT_TYPES, Target
@@ -86,6 +87,10 @@ def _listed() -> Iterator[ListedCase]:
     yield ListedCase("parking", "", residency.there_and_back)
     yield ListedCase("logits", "", sampling.penalties)
     yield ListedCase("sample", "", sampling.draws)
+    yield ListedCase("vision", "patches", vision.embedding)
+    yield ListedCase("vision", "rows", vision.rows)
+    yield ListedCase("vision", "attention", vision.unmasked)
+    yield ListedCase("vision_xmx", "", vision.unmasked)
 
 
 CASES = {listed.name: listed for listed in _listed()}
@@ -131,6 +136,8 @@ def prepare_for(target: Target, kernel: KernelId) -> Case:
                 attention.prompt_of_shape(case, heads, constants["RATIO"])
             else:
                 kv_types.quantised(case, kv, heads, constants["RATIO"])
+        case "vision_xmx":
+            vision.unmasked(case, constants["SIZE"])
         case _:
             raise NotImplementedError(f"the fast source {kernel.source} has no self-test")
     return case

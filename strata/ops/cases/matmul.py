@@ -140,7 +140,7 @@ def interleaving(case: Case) -> None:
 
 
 def packing(case: Case) -> None:
-    """Checks both pack kernels, with types that have every form of block between them."""
+    """Checks the pack kernels, with types that have every form of block between them."""
     for name in ("F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ3_S"):
         slab, _ = case.slab(name, 37, 768)
         case.expect_exactly(case.matrix(slab).storage.at(), _tiled(case.target, slab, case.data(slab)))
@@ -149,6 +149,11 @@ def packing(case: Case) -> None:
         case.pack_experts(slab, places)
         for place, data in zip(places, np.split(case.data(slab), 2), strict=True):
             case.expect_exactly(place, _tiled(case.target, slab, data))
+    for name in ("BF16", "F32"):  # whose rows may end within a block
+        slab, _ = case.slab(name, 21, 1075)
+        case.pack_experts(slab, [place := Storage("matrix", slab.packed_bytes, Kind.CONSTANT).at()])
+        whole = np.pad(case.data(slab), [(0, 0), (0, slab.packed_row_bytes - slab.row_bytes)])
+        case.expect_exactly(place, _tiled(case.target, slab, whole))
 
 
 def picking(case: Case) -> None:

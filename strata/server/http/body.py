@@ -22,16 +22,16 @@ from strata import ContextLengthError, RequestError
 from strata._deadlines import move_on_after
 
 MAX_BYTES = 32 * 2**20
+MAX_BYTES_WITH_IMAGES = 256 * 2**20  # for a model that reads them, since a history resends every screenshot
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 MAX_STRUCTURES = 400_000  # objects, arrays and keys, which take ten times as long to build as other values
-ROOM_BYTES = 256 * 2**20  # for the bodies of all open requests
+ROOM_BYTES = 256 * 2**20  # for the bodies of all open requests, and twice that with images
 READ_SECONDS = 120.0
 
 _VALUE_BYTES = 64  # decoded, two bytes of JSON can take as much memory
 _SMALL_BYTES = 2**18  # always let in, since the connection's own buffers take more
 _BLOCK_BYTES = 2**20
-_TOO_LARGE = f"the request body is over the limit of {MAX_BYTES >> 20} MiB"
 _SHARE = "strata.body_share"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},:'))
 
@@ -52,8 +52,18 @@ class Measures(NamedTuple):
 class BodyMemory:
     """The memory that the bodies of all open requests take together."""
 
+    reads_images: Callable[[], bool]
     taken: int = 0
     turn: anyio.Lock = field(default_factory=anyio.Lock)  # large bodies are decoded one at a time
+
+    @property
+    def most_bytes(self) -> int:
+        """The limit on one body."""
+        return MAX_BYTES_WITH_IMAGES if self.reads_images() else MAX_BYTES
+
+    @property
+    def room_bytes(self) -> int:
+        return 2 * ROOM_BYTES if self.reads_images() else ROOM_BYTES
 
 
 @dataclass
@@ -66,7 +76,7 @@ class _Share:
     def resize(self, size: int) -> None:
         """Sets this request's bytes. Raises a 429 if all bodies together would take too much."""
         taken = self.room.taken + size - self.size
-        if taken > ROOM_BYTES and size > _SMALL_BYTES:
+        if size > _SMALL_BYTES and taken > self.room.room_bytes:
             message = "too many large requests are open; try again shortly"
             raise HTTPException(429, message, {"retry-after": "1"})
         self.room.taken, self.size = taken, size
@@ -75,9 +85,9 @@ class _Share:
 class BodyMemoryLimit:
     """Middleware that bounds what `read_object` reads for all open requests together."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, reads_images: Callable[[], bool]) -> None:
         self._app = app
-        self._room = BodyMemory()
+        self._room = BodyMemory(reads_images)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         share = scope[_SHARE] = _Share(self._room)
@@ -90,11 +100,11 @@ class BodyMemoryLimit:
 async def read_object(request: Request, use: Callable[[dict[str, Any]], _Result]) -> _Result:
     """Calls `use` on a thread with the body's JSON object, without its null fields, and gives its result."""
     share: _Share = request.scope[_SHARE]
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise HTTPException(413, _TOO_LARGE)
+    if int(request.headers.get("content-length", 0)) > (most := share.room.most_bytes):
+        raise _too_large(most)
     try:
         # Pages are taken as they fill, and all go back. Growing buffers would fragment the heap.
-        with mmap.mmap(-1, MAX_BYTES) as body:
+        with mmap.mmap(-1, most) as body:
             await _read(request, body, share)
             async with share.room.turn if body.tell() > _SMALL_BYTES else nullcontext():
                 measures = await anyio.to_thread.run_sync(lambda: measure_json(body[: body.tell()]))
@@ -109,12 +119,16 @@ async def read_object(request: Request, use: Callable[[dict[str, Any]], _Result]
 async def _read(request: Request, body: mmap.mmap, share: _Share) -> None:
     with move_on_after(READ_SECONDS):
         async for chunk in request.stream():
-            if (size := body.tell() + len(chunk)) > MAX_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
+            if (size := body.tell() + len(chunk)) > len(body):
+                raise _too_large(len(body))
             share.resize(size)
             body.write(chunk)
         return
     raise HTTPException(408, f"the request body did not arrive within {READ_SECONDS:g} seconds")
+
+
+def _too_large(most: int) -> HTTPException:
+    return HTTPException(413, f"the request body is over the limit of {most >> 20} MiB")
 
 
 def _check(measures: Measures) -> None:

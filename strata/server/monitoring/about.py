@@ -92,7 +92,11 @@ def _description(service: Service) -> dict[str, Any]:
         "lifecycle": "active",
         "max_input_tokens": info.max_context,
     }
-    llama_cpp = {"meta": {"n_ctx": info.max_context, "n_vocab": info.vocab_size}}
+    inputs = ["text", "image"] if info.vision else ["text"]
+    llama_cpp = {
+        "meta": {"n_ctx": info.max_context, "n_vocab": info.vocab_size},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
+    }
     return {"id": info.name, **openai, **anthropic, **llama_cpp}
 
 
@@ -108,7 +112,7 @@ async def _props(service: Service, request: Request) -> Response:
             "total_slots": info.memory.parallel,
             "model_alias": info.name,
             "model_path": info.path.name,  # its folder is no business of a client's
-            "modalities": {"vision": False, "video": False, "audio": False},
+            "modalities": {"vision": info.vision, "video": False, "audio": False},
             "endpoint_slots": True,
             "endpoint_props": False,  # whether they can be changed
             "endpoint_metrics": True,

@@ -120,7 +120,8 @@ async def messages(service: Service, request: Request) -> Response:
 
 async def count_tokens(service: Service, request: Request) -> Response:
     _, chat = await read_fields(request, _MessagesFields, _translate)
-    return json_response({"input_tokens": await service.count_tokens(chat.messages, chat.options)})
+    count = await service.count_tokens(chat.messages, chat.options, owner=request.scope[OWNER])
+    return json_response({"input_tokens": count})
 
 
 class _Tools:

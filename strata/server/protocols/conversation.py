@@ -69,6 +69,7 @@ class Conversation:
 
     def extend_reply(self, key: Literal["content", "reasoning_content"], text: str) -> None:
         self._reply()
+        text = text if key == "content" else self.parts.without_images(text)
         self._pieces[len(self._messages) - 1, key].append(text)
 
     def add_call(self, id: str | None, name: str, arguments: object) -> None:
@@ -118,6 +119,8 @@ class Conversation:
         roles = (message["role"] for message in self._messages)
         at = next((i for i, role in enumerate(roles) if role not in _SYSTEM_ROLES), len(self._messages))
         self._messages[at:at] = [{"role": "system", "content": text} for text in self._instructions]
+        for message in self._messages:
+            message["content"] = self.parts.content(message["content"])
         if self.parts.left_out:
             _log.warning("left out %d image, audio or document part(s) of a request", self.parts.left_out)
         return ChatRequest(self._messages, options)
@@ -130,7 +133,11 @@ class Conversation:
         # The time for thinking has passed, whatever the request's switch says.
         variables = dict(options.get("template_variables") or {})
         variables.pop("enable_thinking", None)
-        return {**options, "reply_start": last["content"], "template_variables": variables or None}
+        return {
+            **options,
+            "reply_start": self.parts.without_images(last["content"]),
+            "template_variables": variables or None,
+        }
 
     def _add_result_part(self, part: Json, place: str) -> None:
         text = self.parts.result_text(part.get("content"), f"{place}.content")

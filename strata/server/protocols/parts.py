@@ -1,9 +1,11 @@
-"""Turns the content of a message or of a tool's result into text, in any protocol. No I/O.
+"""Turns the content of a message or of a tool's result into text and images, in any protocol. No I/O.
 
 Parts are read as plain JSON, since clients mix the protocols' shapes. No path or URL is ever opened.
 """
 
 import base64
+import re
+import secrets
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,22 +15,52 @@ import strata
 from strata.server.protocols.fields import Json
 
 # A refusal would come back with every later turn, since clients keep the part in their history.
-LEFT_OUT = "[An image, audio or document was left out here: this model reads only text.]"
+LEFT_OUT = "[Media or a document was left out here: this model cannot read it.]"
+NOT_INLINE = "[An image was left out here: it was not sent as base64, and no address or id is opened.]"
 
 _TEXT_TYPES = ("text", "input_text", "output_text", "summary_text", "reasoning_text")
+_IMAGE_TYPES = ("image", "image_url", "input_image", "computer_screenshot")
 _MEDIA_TYPES = (
-    "image", "image_url", "input_image", "audio", "audio_url", "input_audio", "video", "video_url",
-    "input_video", "computer_screenshot", "base64",
-)  # fmt: skip
+    *_IMAGE_TYPES,
+    "audio",
+    "audio_url",
+    "input_audio",
+    "video",
+    "video_url",
+    "input_video",
+    "base64",
+)
 _MEDIA_KEYS = ("source", "data", "file_id", *_MEDIA_TYPES)  # that hold a medium, or its address
 _CIPHERTEXT_KEYS = ("encrypted_content", "encrypted_index", "encrypted_stdout")
 
 
 class PartReader:
-    """Reads the parts of one request, and counts those that it had to leave out."""
+    """Reads the parts of one request, and counts those that it had to leave out.
+
+    In the texts that it returns, an image is a number that no client can know. `content` puts it back.
+    """
 
     def __init__(self) -> None:
         self.left_out = 0
+        self._images: list[bytes] = []
+        self._mark = str(10**24 + secrets.randbelow(10**24))
+        self._marked = re.compile(rf"\n?{self._mark}([0-9]{{7}})\n?")  # with the line breaks between parts
+
+    def content(self, text: str) -> str | list[Json]:
+        """Returns a text of ours as the library takes it: if it has images, as a list of parts."""
+        if self._mark not in text:
+            return text
+        return [
+            {"type": "image", "image": self._images[int(piece)]}
+            if at % 2
+            else {"type": "text", "text": piece}
+            for at, piece in enumerate(self._marked.split(text))
+            if piece
+        ]
+
+    def without_images(self, text: str) -> str:
+        """Returns a text of ours for a place that can hold no image, such as thinking."""
+        return self._marked.sub(lambda _: f"\n{self._leave_out()}\n", text) if self._mark in text else text
 
     def text(self, content: object, place: str) -> str:
         """The text of a string, a part or a list of parts. `place` names it in a refusal."""
@@ -95,7 +127,22 @@ class PartReader:
             return self._file(part)
         if kind == "file" and isinstance(part.get("file"), dict):
             return self._file(part["file"])
-        return self._leave_out() if _is_media(part) else None
+        if not _is_media(part):
+            return None
+        return self._image(part) if kind in _IMAGE_TYPES else self._leave_out()
+
+    def _image(self, part: Json) -> str:
+        """Returns the mark of an image that is inline. Its media type is ignored, since it is often wrong."""
+        source = next((part[key] for key in ("image_url", "image", "source") if part.get(key)), part)
+        if isinstance(source, dict):
+            data = source.get("url") or source.get("data")
+            data = _from_base64(data, bare=not source.get("url"))
+        else:
+            data = _from_base64(source, bare="image" in part)
+        if data is None:
+            return self._leave_out(NOT_INLINE)
+        self._images.append(data)
+        return f"{self._mark}{len(self._images) - 1:07}"
 
     def _document(self, part: Json, place: str) -> str:
         source, text = part["source"], None
@@ -118,9 +165,9 @@ class PartReader:
     def _json(self, value: object) -> str:
         return msgspec.json.encode(self.readable(value)).decode()
 
-    def _leave_out(self) -> str:
+    def _leave_out(self, note: str = LEFT_OUT) -> str:
         self.left_out += 1
-        return LEFT_OUT
+        return note
 
 
 def parts_of(content: object, place: str) -> Iterator[tuple[Json, str]]:
@@ -159,16 +206,28 @@ def _is_media(part: Json) -> bool:
     return part.get("type") in _MEDIA_TYPES and any(key in part for key in _MEDIA_KEYS)
 
 
-def _file_text(data: object) -> str | None:
-    """The text of a file that was sent as base64, bare or in a data URL, if it is UTF-8 text."""
+def _from_base64(data: object, *, bare: bool) -> bytes | None:
+    """The bytes of a data URL in base64, or if that may be `bare`, of base64 alone."""
     if not isinstance(data, str):
         return None
     if data.startswith("data:"):
         _, is_base64, data = data.partition(";base64,")
         if not is_base64:
             return None
+    elif not bare or "://" in data:
+        return None
     try:
-        text = base64.b64decode(data).decode("utf-8-sig")
+        return base64.b64decode(f"{data}==", altchars=b"-_")  # in either alphabet, with or without padding
+    except ValueError:
+        return None
+
+
+def _file_text(data: object) -> str | None:
+    """The text of a file that was sent as base64, bare or in a data URL, if it is UTF-8 text."""
+    if (stored := _from_base64(data, bare=True)) is None:
+        return None
+    try:
+        text = stored.decode("utf-8-sig")
     except ValueError:
         return None
     is_binary = "\0" in text or text.startswith("%PDF-")  # a small PDF can be all ASCII

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import gguf
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from strata._errors import ModelError
@@ -15,8 +16,10 @@ from strata.weights.conversion.checkpoint import read_json
 
 CONFIG_FILE = "config.json"
 
+_WITH_TOWER = "Idefics3ForConditionalGeneration"
 _ARCHITECTURES = {
     "GraniteMoeForCausalLM": "granitemoe",
+    _WITH_TOWER: "llama",
     "LlamaForCausalLM": "llama",
     "MistralForCausalLM": "llama",
     "MixtralForCausalLM": "llama",
@@ -81,13 +84,13 @@ class RopeConfig(msgspec.Struct):
         return self.rope_type or self.type or "default"
 
 
-class Config(msgspec.Struct):
+class Config(msgspec.Struct, kw_only=True):
     """The model's settings.
 
     Fields have transformers' names, and properties settle their alternatives and defaults.
     """
 
-    architectures: list[str]
+    architectures: list[str] | None = None  # `language_config` gives the checkpoint's own
     vocab_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 23)]
     hidden_size: _Count
     intermediate_size: _Count
@@ -119,7 +122,11 @@ class Config(msgspec.Struct):
 
     @property
     def architecture(self) -> str:
-        return _ARCHITECTURES[self.architectures[0]]
+        return _ARCHITECTURES[self._name]
+
+    @property
+    def _name(self) -> str:
+        return self.architectures[0] if self.architectures else ""
 
     @property
     def kv_heads(self) -> int:
@@ -136,7 +143,7 @@ class Config(msgspec.Struct):
     @property
     def attention_window(self) -> int | None:
         """How many positions a token attends to, if not to all."""
-        name = self.architectures[0]
+        name = self._name
         # In transformers, Qwen's window is off unless this switch is on, and Mistral's ignores the switch.
         if name == "Qwen3MoeForCausalLM" and not self.use_sliding_window:
             return None
@@ -159,6 +166,26 @@ class Config(msgspec.Struct):
         return self.rope.original_max_position_embeddings or self.max_position_embeddings
 
 
+class _Multimodal(msgspec.Struct):
+    text_config: Config
+    tie_word_embeddings: bool = False
+
+
+def has_tower(folder: Path) -> bool:
+    """Says whether a checkpoint has a vision tower beside its language model."""
+    return (read_json(folder / CONFIG_FILE, _Identity).architectures or [])[:1] == [_WITH_TOWER]
+
+
+def language_config(folder: Path) -> Config:
+    """Reads the settings of a checkpoint's language model."""
+    if not has_tower(folder):
+        return read_json(folder / CONFIG_FILE, Config)
+    whole = read_json(folder / CONFIG_FILE, _Multimodal)
+    return replace(
+        whole.text_config, architectures=[_WITH_TOWER], tie_word_embeddings=whole.tie_word_embeddings
+    )
+
+
 def read_config(folder: Path, label: str) -> Config:
     """Read config.json and refuse what we cannot convert. `label` names the model in messages."""
     identity = read_json(folder / CONFIG_FILE, _Identity)
@@ -170,7 +197,7 @@ def read_config(folder: Path, label: str) -> Config:
     if identity.quantization_config:
         raise ModelError(f"{label} is already quantised; use the original checkpoint, or a GGUF of it")
 
-    config = read_json(folder / CONFIG_FILE, Config)
+    config = language_config(folder)
     if feature := _unsupported_feature(config):
         raise ModelError(f"{label} uses {feature}, which Strata cannot convert; use another model")
     return config

@@ -19,11 +19,13 @@ from strata.weights.conversion.config import (
     CONFIG_FILE,
     Config,
     add_hyperparameters,
+    has_tower,
     llama3_rope_divisors,
     read_config,
     sampling_keys,
 )
 from strata.weights.conversion.tensors import Recipe, plan_tensors
+from strata.weights.conversion.towers import TOWER_PREFIXES
 from strata.weights.conversion.vocabulary import add_vocabulary
 from strata.weights.gguf_files.types import BY_NAME, QuantType
 
@@ -65,9 +67,11 @@ def convert(
     label = name or str(source)
     _check_source(source)
     config = read_config(source, label)
-    outputs = _outputs(
-        config, plan_tensors(config, read_tensors(source), label), BY_NAME[quant], chunk_values
-    )
+    tensors = read_tensors(source)
+    if has_tower(source):  # which `convert_tower` writes
+        names = (name for name in tensors if not name.startswith(TOWER_PREFIXES))
+        tensors = {name.replace("model.text_model.", "model.", 1): tensors[name] for name in names}
+    outputs = _outputs(config, plan_tensors(config, tensors, label), BY_NAME[quant], chunk_values)
 
     writer = gguf.GGUFWriter(None, config.architecture)
     writer.add_type("model")

@@ -16,9 +16,10 @@ from strata.weights.gguf_files.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 _TOKENIZER_FILE = "tokenizer.json"
 _SETTINGS_FILE = "tokenizer_config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
+_PROCESSOR_TEMPLATE_FILE = "chat_template.json"  # where a model with a vision tower keeps it
 _OTHER_FORMATS = ("tokenizer.model", "vocab.json", "tekken.json")
 USUAL_TOKENIZER_FILES = (_TOKENIZER_FILE, _SETTINGS_FILE)
-TOKENIZER_FILES = (_TOKENIZER_FILE, _SETTINGS_FILE, _TEMPLATE_FILE, *_OTHER_FORMATS)
+TOKENIZER_FILES = (_TOKENIZER_FILE, _SETTINGS_FILE, _TEMPLATE_FILE, _PROCESSOR_TEMPLATE_FILE, *_OTHER_FORMATS)
 
 # Some tokenizers forget to mark these as special.
 _LOOKS_LIKE_CONTROL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
@@ -105,6 +106,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: Config, label:
     if settings.clean_up_tokenization_spaces is not None:  # for llama.cpp; we never alter decoded text
         writer.add_bool("tokenizer.ggml.clean_spaces", settings.clean_up_tokenization_spaces)
 
+    if (folder / _PROCESSOR_TEMPLATE_FILE).exists():
+        settings = read_json(folder / _PROCESSOR_TEMPLATE_FILE, _Settings)
     if (folder / _TEMPLATE_FILE).exists():
         writer.add_chat_template(read_text(folder / _TEMPLATE_FILE))
     elif settings.chat_template:

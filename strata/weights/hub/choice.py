@@ -26,6 +26,8 @@ _PREFERRED = (
     "FP16",
     "F32",
 )
+# A tower is small, and BF16 is what it was trained in. F16 costs matrix engines a second pass.
+_PREFERRED_MMPROJ = ("BF16", "F16", "FP16", "Q8_0", "F32")
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})+|(?:BF|FP?|MXFP|NVFP)\d+)(?![A-Z0-9])"
 )
@@ -58,6 +60,15 @@ def choose(models: list[str], quant: str | None, repo: str) -> str:
     if matches:
         raise ModelError(f"hf:{repo} has several models; choose with hf:{repo}:NAME from {_options(matches)}")
     raise ModelError(f"hf:{repo} has no {quant}; choose with hf:{repo}:NAME from {_options(models)}")
+
+
+def choose_mmproj(files: Iterable[str], where: str) -> str | None:
+    """Returns the mmproj file of the best type, if there is any. Those of several models are refused."""
+    names = sorted(name for name in files if name.endswith(".gguf") and "mmproj" in name.lower())
+    best = next((matches for kind in _PREFERRED_MMPROJ if (matches := matching(names, kind))), names)
+    if len(best) > 1:
+        raise ModelError(f"{where} has several mmproj files, {', '.join(best)}; name the one to use")
+    return best[0] if best else None
 
 
 def matching(models: list[str], quant: str) -> list[str]:

@@ -14,9 +14,16 @@ from strata._deadlines import Countdown
 from strata._errors import ModelError
 from strata._paths import cache_dir
 from strata.linux.files import remove_leftovers, try_lock
-from strata.weights.conversion.checkpoint import INDEX_FILE, SINGLE_FILE, read_json, weight_files
-from strata.weights.conversion.config import CONFIG_FILE, GENERATION_FILE, Config, sampling_keys
+from strata.weights.conversion.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
+from strata.weights.conversion.config import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    has_tower,
+    language_config,
+    sampling_keys,
+)
 from strata.weights.conversion.convert import DEFAULT_QUANT, QUANTS, check_convertible, check_quant, convert
+from strata.weights.conversion.towers import PROCESSOR_FILE, convert_tower
 from strata.weights.conversion.vocabulary import TOKENIZER_FILES, USUAL_TOKENIZER_FILES
 from strata.weights.gguf_files import added_settings
 from strata.weights.gguf_files.model_file import is_sound, is_truncated, open_model, shard_names
@@ -31,6 +38,10 @@ _IN_SNAPSHOT = re.compile(r"(?P<repository>.*/models--[^/]+)/snapshots/(?P<revis
 _LOCK_SECONDS = 12 * 3600  # another process may be downloading 100 GB
 
 _Progress = Callable[[str, int, int], None]
+
+
+class _NoMmprojError(Exception):
+    """A repository has no vision tower that Strata can use."""
 
 
 def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
@@ -50,6 +61,28 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
             if added_settings.is_due(path):
                 _add_lost_settings(repo, path, report)
     return path
+
+
+def is_on_hub(model: str | os.PathLike[str]) -> bool:
+    """Says whether a model is named by its repository, or by a short name, rather than by its file."""
+    return _is_hub_name(_spelled_out(model))
+
+
+def resolve_mmproj(model: str, progress: _Progress) -> Path | None:
+    """Returns the mmproj file of a name's repository, if it has one, fetched or converted. This blocks.
+
+    That it has none is noted too, so that a second start needs no network.
+    """
+    repo, _ = _parse(str(_spelled_out(model)))
+    record = _record(repo, "file:mmproj")
+    if os.path.exists(none := record.with_suffix(".none")):  # noqa: PTH110 (Path's own can raise)
+        return None
+    try:
+        return _recall_or(lambda: _fetch_mmproj(repo, record.parent, progress), record, progress)
+    except _NoMmprojError:
+        with contextlib.suppress(OSError):
+            none.touch()
+        return None
 
 
 def check_name(model: str) -> None:
@@ -199,6 +232,19 @@ def _fetch(repo: str, quant: str | None, folder: Path, progress: _Progress) -> P
     return repository.download(shard_names(first)) / first
 
 
+def _fetch_mmproj(repo: str, folder: Path, progress: _Progress) -> Path:
+    """Downloads a repository's mmproj file, or converts the tower of its checkpoint."""
+    repository = Repository(repo, progress)
+    if name := choice.choose_mmproj(repository.sizes, _PREFIX + repo):
+        return repository.download([name]) / name
+    if _has_checkpoint(repository) and has_tower(repository.download([CONFIG_FILE])):
+        convert_tower(
+            _download_checkpoint(repository), conversion := folder / f"mmproj-{folder.name}.gguf", progress
+        )
+        return conversion
+    raise ModelError(repository.failure) if repository.failure else _NoMmprojError
+
+
 def _convert(repository: Repository, conversion: Path, quant: str, progress: _Progress) -> None:
     if repository.failure and quant.upper() not in QUANTS:  # the hub may have a GGUF file of that kind
         raise ModelError(repository.failure)
@@ -217,7 +263,7 @@ def _add_lost_settings(repo: str, conversion: Path, progress: _Progress) -> None
     try:
         repository = Repository(repo, progress)
         source = repository.download([CONFIG_FILE, *_present(repository, GENERATION_FILE)])
-        config = read_json(source / CONFIG_FILE, Config)
+        config = language_config(source)
         keys |= sampling_keys(source)
         if config.attention_window:
             architecture = open_model(conversion).architecture
@@ -240,7 +286,10 @@ def _present(repository: Repository, *names: str) -> list[str]:
 
 def _download_checkpoint(repository: Repository) -> Path:
     """Downloads the small files, and then the weights if the model can be converted. Returns the folder."""
-    small = [CONFIG_FILE, *_present(repository, INDEX_FILE, GENERATION_FILE, *TOKENIZER_FILES)]
+    small = [
+        CONFIG_FILE,
+        *_present(repository, INDEX_FILE, GENERATION_FILE, PROCESSOR_FILE, *TOKENIZER_FILES),
+    ]
     if repository.failure:  # a tokenizer that is not in the cache may just not have been downloaded
         small += USUAL_TOKENIZER_FILES
     source = repository.download(small)

@@ -8,7 +8,7 @@ import numpy as np
 
 from strata._errors import DeviceError
 from strata.ops.program import Region
-from strata.ops.records import CHOICE, JOB_ROWS, NO_TOKEN, PAGE, PICK, ROW, SCORED
+from strata.ops.records import CHOICE, IMAGE_ROW, JOB_ROWS, NO_TOKEN, PAGE, PICK, ROW, SCORED
 from strata.worker.messages import SampledToken, SampleRequest, Segment
 from strata.worker.planning.programs import Programs
 
@@ -59,13 +59,21 @@ class Exchange:
             if length <= JOB_ROWS:
                 for row, (position, token) in enumerate(enumerate(segment.tokens, segment.start), count):
                     cell = self._tables[start + position // PAGE] * PAGE + position % PAGE
-                    _ROW.pack_into(self._rows, row * _ROW.size, token, position, start, cell, position)
+                    rope_position = position - segment.rope_lag
+                    _ROW.pack_into(
+                        self._rows, row * _ROW.size, token, position, start, cell, rope_position, 0
+                    )
             else:
                 rows = np.frombuffer(self._rows, ROW)[count : count + length]
                 positions = segment.start + np.arange(length)
                 rows["token"], rows["position"], rows["table"] = segment.tokens, positions, start
-                rows["rope_position"] = positions
+                rows["rope_position"], rows["image"] = positions - segment.rope_lag, 0
                 rows["cell"] = np.asarray(self._tables)[start + positions // PAGE] * PAGE + positions % PAGE
+            if images := segment.images:
+                rows = np.frombuffer(self._rows, ROW)[count : count + length]
+                rows["rope_position"] = images.rope_positions
+                marks = [IMAGE_ROW | each.line << 16 | each.column for each in images.rows]
+                rows["image"][[each.row for each in images.rows]] = marks
             count += length
             for row in range(count - segment.drafted, count):
                 drafted |= 1 << row
@@ -77,7 +85,7 @@ class Exchange:
         self._live_samples[0] = len(samples)
         for index, sample in enumerate(samples):
             sampler = sample.sampler
-            _, position, table, _, _ = _ROW.unpack_from(self._rows, sample.row * _ROW.size)
+            _, position, table, *_ = _ROW.unpack_from(self._rows, sample.row * _ROW.size)
             self._sampled_rows[index] = sample.row
             _SETTINGS.pack_into(
                 self._samples,

@@ -15,6 +15,7 @@ from strata.experts.store import ExpertStore, ExpertTables
 from strata.experts.tiers import ExpertMover, Tiers
 from strata.experts.upload import Uploader
 from strata.models.architecture import Architecture, trunk_experts
+from strata.models.description import ModelDescription
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.memory_check import check_memory
@@ -36,6 +37,7 @@ async def load_weights(
     kernels: Kernels,
     binding: Binding,
     reader: DirectReader,
+    uploader: Uploader,
     cpu: Kernels,
     report: Callable[[Loading], None],
 ) -> ExpertStore:
@@ -55,7 +57,7 @@ async def load_weights(
     if not kernels.target.cpu:
         await check_memory(device, kernels, launch.window_timeout)
     programs, timeout = plan.programs, launch.window_timeout
-    uploader = to_mirror = Uploader(device, kernels, reader, timeout)
+    to_mirror = uploader
     if cpu is not kernels and plan.mirror_slots:
         to_mirror = Uploader(cpu.device, cpu, reader, timeout)
         for allocation in tiers.mirror.allocations:
@@ -77,6 +79,15 @@ async def load_weights(
     return ExpertStore(tiers, tables, loader, streamer, mover, adapt_every, ReadAheadPolicy(), draft_layer)
 
 
+def dense_pieces(weights: ModelDescription, binding: Binding) -> Iterator[Piece]:
+    """Yields the uploads of a description's vectors and matrices."""
+    for vector in weights.vectors:
+        values = read_floats(vector.tensor).reshape(-1, vector.taps).T
+        yield Piece(values.tobytes(), binding.buffer(vector.storage.at()))
+    for matrix in weights.matrices:
+        yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
+
+
 def _own_ranking(model: Architecture, launch: WorkerLaunch) -> npt.NDArray[np.uint32]:
     """Returns the launch's ranking of all experts, narrowed to this stage's and in its numbers."""
     layers, ranking = model.description.experts, np.frombuffer(launch.ranking, "<u4")
@@ -94,11 +105,7 @@ def _own_ranking(model: Architecture, launch: WorkerLaunch) -> npt.NDArray[np.ui
 def _first_pieces(model: Architecture, binding: Binding, tiers: Tiers) -> Iterator[Piece]:
     """Yields all that the device starts with: constants, dense weights, experts and their addresses."""
     yield from (Piece(data, buffer) for data, buffer in binding.contents())
-    for vector in model.description.vectors:
-        values = read_floats(vector.tensor).reshape(-1, vector.taps).T
-        yield Piece(values.tobytes(), binding.buffer(vector.storage.at()))
-    for matrix in model.description.matrices:
-        yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
+    yield from dense_pieces(model.description, binding)
     yield from tiers.first_pieces(tiers.placement.card)
     for layer, experts in tiers.layers.items():
         yield Piece(tiers.addresses(tiers.experts_of(layer)).tobytes(), binding.buffer(experts.slots.at()))

@@ -13,7 +13,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from strata._activity import WindowTiming
+from strata._tasks import in_thread
 from strata.experts.store import ExpertStore, ExpertUsage
+from strata.experts.upload import Uploader
+from strata.images.decoding import decode
 from strata.models.architecture import Architecture, trunk_experts
 from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
@@ -28,6 +31,7 @@ from strata.worker.execution.activations import ActivationTransfer
 from strata.worker.execution.cpu_experts import CpuExperts
 from strata.worker.execution.drafting import Drafter
 from strata.worker.execution.exchange import Exchange
+from strata.worker.execution.image_rows import ImageRowFile
 from strata.worker.execution.kv_offload import KvOffload
 from strata.worker.execution.loading import load_weights
 from strata.worker.execution.ngrams import NgramFeed, texts_after, texts_of
@@ -36,8 +40,10 @@ from strata.worker.execution.rigged_drafts import DraftRig
 from strata.worker.execution.self_test import build_and_test
 from strata.worker.execution.settling import Settler
 from strata.worker.execution.timing import Timekeeper
+from strata.worker.execution.tower import TowerRunner
 from strata.worker.launch import WorkerLaunch
 from strata.worker.messages import (
+    Encoding,
     Guesses,
     Loading,
     Ready,
@@ -50,6 +56,7 @@ from strata.worker.messages import (
 from strata.worker.planning.context_length import memory_plan
 from strata.worker.planning.plan import MemoryBudget, Plan, make_plan
 from strata.worker.planning.programs import Shape
+from strata.worker.planning.tower import kept_rows
 from strata.ze.device import Device
 
 _log = logging.getLogger(__name__)
@@ -93,6 +100,7 @@ class Runner:
         binding: Binding,
         store: ExpertStore,
         cpu_experts: CpuExperts | None,
+        uploader: Uploader,
     ) -> None:
         self.plan = plan
         self.device = device
@@ -107,6 +115,7 @@ class Runner:
             places=store.letters[: self._experts],
             has_draft_layer=model.draft is not None,
             draft_vocabulary=model.draft.shortlist.size if model.draft and model.draft.shortlist else 0,
+            image_rows=kept_rows(model.tower, plan.programs.prefill),
             layout=plan.programs.state_copies.layout,
             records=[(plan.programs.state_copies.page.nbytes, plan.programs.state_copies.state.nbytes)],
         )
@@ -149,6 +158,12 @@ class Runner:
             shape: (binding.view(lookup.count), binding.view(lookup.rows))
             for shape, lookup in plan.programs.lookups.items()
         }
+        self.tower = None
+        if plan.tower:
+            self.tower = TowerRunner(
+                device, binding, plan.tower, uploader, launch.window_timeout, resident=plan.tower_bytes > 0
+            )
+        self._image_rows = None if launch.images is None else ImageRowFile(launch.images, model.width)
         self._activation_transfer = None
         if launch.stage:
             activations = binding.view(plan.programs.transferred.at())
@@ -178,7 +193,8 @@ class Runner:
         sound = False
         while not sound:  # each turn that fails has set a fast source aside
             plan = make_plan(model, launch, kernels.target, budget)
-            needed = [pack_kernel(kernels.target), *kernels_of(chain(*plan.programs.by_shape.values()))]
+            commands = chain(*plan.programs.by_shape.values(), plan.tower.commands if plan.tower else ())
+            needed = [pack_kernel(kernels.target), *kernels_of(commands)]
             sound = await build_and_test(
                 device,
                 kernels,
@@ -204,8 +220,13 @@ class Runner:
         if plan.programs.handover:
             cpu_experts = CpuExperts(cpu, plan, binding, launch.miss_rates, launch.options.cpu_share)
             await cpu_experts.build(lambda *counts: report(Loading("kernels", *counts)))
-        store = await load_weights(model, launch, plan, device, kernels, binding, reader, cpu, report)
-        runner = cls(model, launch, device, reader, kernels, plan, budget, binding, store, cpu_experts)
+        uploader = Uploader(device, kernels, reader, launch.window_timeout)
+        store = await load_weights(
+            model, launch, plan, device, kernels, binding, reader, uploader, cpu, report
+        )
+        runner = cls(
+            model, launch, device, reader, kernels, plan, budget, binding, store, cpu_experts, uploader
+        )
         # A vocabulary starts with its commonest tokens.
         if runner._drafter and (size := runner.ready.draft_vocabulary):
             hooks = Hooks(lambda: None, lambda: None, None)
@@ -229,6 +250,8 @@ class Runner:
         hooks = Hooks(progress, launched, None)
         if not window.segments:
             await self._prepare(window, copy, hooks)
+            if window.image:
+                await self._encode(window.image, progress)
             return Outcome(window, self._ended_transfers())
         if window.timing == "kernels" and self._copy_rate is None:
             self._copy_rate = await self._measure_copy()
@@ -249,7 +272,9 @@ class Runner:
     ) -> None:
         """Answers a window, and does the chores that the `following` step of its lease need not wait for."""
         if outcome.usage is None:
-            send(StepOutput([], acknowledged=outcome.acknowledged))
+            tower = self.plan.tower.commands if self.plan.tower and outcome.window.image else []
+            labels = sorted({kernel.label for kernel in kernels_of(tower)})
+            send(StepOutput([], new_kernels=labels, acknowledged=outcome.acknowledged))
             return
         window = outcome.window
         segment = window.segments[0]  # by its positions, the stages of a split all report in the same step
@@ -291,6 +316,17 @@ class Runner:
         ):
             await self._ngrams.begin(texts, self.on_card)
 
+    async def _encode(self, image: Encoding, progress: Callable[[], None]) -> None:
+        """Takes an image file through the vision tower, and stores its rows."""
+        assert self.tower and self.plan.tower and self._image_rows
+        processor, stored = self.plan.tower.tower.processor, 0
+        await self._store.vacate()
+        for tile in await in_thread(lambda: processor.tiles(decode(image.data))):
+            rows = await self.tower.encode(tile, progress)
+            self._image_rows.write(rows, image.places[stored : stored + len(rows)])
+            stored += len(rows)
+        assert stored == len(image.places)
+
     def _ended_transfers(self) -> list[int]:
         return self._kv_offload.take_ended() if self._kv_offload else []
 
@@ -328,11 +364,16 @@ class Runner:
     async def _run(self, window: Window, body: Shape, hooks: Hooks, masks: _Masks | None) -> Outcome:
         began, programs, guesses = time.monotonic(), self.plan.programs, Guesses()
         rows = self._exchange.write_rows(window.segments)
+        if (images := window.segments[0].images) and programs.images:
+            assert self._image_rows
+            self._image_rows.read(self.binding.view(programs.images.at()), images.rows)
         self.device.trace.passed(self._first_layer)
         if self._activation_transfer:
             self._activation_transfer.take(rows)
         if self._drafter:
             self._drafter.prepare(window)
+        if programs.borrows(body):
+            await self._store.vacate()
         async with self._store.window(
             rows,
             programs.most_chosen,

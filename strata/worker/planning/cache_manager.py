@@ -197,6 +197,10 @@ class PagedForward:
     def rows(self) -> Region:
         return self._metadata.rows
 
+    @property
+    def images(self) -> Region | None:
+        return self._metadata.images
+
     def prepare_angles(self, layers: range) -> None:
         """Computes the rope tables of these layers now, rather than when each is first needed.
 

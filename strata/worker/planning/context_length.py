@@ -53,6 +53,7 @@ def choose(
     target: Target,
     budget: MemoryBudget,
     draft: ModelFile | None = None,
+    mmproj: ModelFile | None = None,
 ) -> PlannedModel:
     """Returns the best plan within the budget, or raises the OptionError of the smallest if none fits."""
     settings = Settings(
@@ -61,6 +62,8 @@ def choose(
         layers=range(launch.stage.first, launch.stage.end) if launch.stage else None,
         draft=draft,
         draft_vocabulary=launch.options.draft_vocabulary,
+        mmproj=mmproj,
+        image_tokens=launch.options.image_tokens,
     )
     search = _ContextSearch(describe(file, settings), launch, target, budget)
     return search.with_larger_pool(search.best())
@@ -82,6 +85,7 @@ def memory_plan(plan: Plan, launch: WorkerLaunch, budget: MemoryBudget) -> Memor
         kv_pool_tokens=caches.config.tokens,
         prefill=plan.programs.prefill,
         dense_bytes=plan.dense_bytes,
+        tower_bytes=plan.tower_bytes,
         kv_bytes=plan.kv_bytes,
         scratch_bytes=plan.scratch_bytes,
         command_list_bytes=plan.list_bytes,

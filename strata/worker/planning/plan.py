@@ -29,6 +29,7 @@ from strata.worker.planning.cache_manager import CacheConfig, DeviceCacheManager
 from strata.worker.planning.chunk_costs import chunk_costs
 from strata.worker.planning.lists import ListPlan
 from strata.worker.planning.programs import Misses, Programs
+from strata.worker.planning.tower import TowerProgram, kept_rows
 
 # Kernels index a window's activations with 32 bits.
 MAX_PREFILL = 32_768
@@ -44,7 +45,8 @@ ARENA_BYTES = 1 << 30
 # needed.
 _LAYERS_AHEAD = 3
 _FREQUENT_DISK_SHARE = 0.05  # of all experts
-# Command lists besides the programs' and the uploader's: for moves of experts, and a profile's few twins.
+# Command lists besides the programs' and the uploader's: for moves of experts, a profile's few twins, and a
+# step of a vision tower.
 _OTHER_LISTS = 12
 
 
@@ -78,6 +80,8 @@ class Plan:
     arena_bytes: int
     prompt_buffers: PromptBuffers | None = None  # if the device does not hold every expert
     lent: dict[int, list[Region]] = field(default_factory=dict)  # by size, slots in a prompt's buffers
+    tower: TowerProgram | None = None
+    tower_bytes: int = 0  # of its weights, if they stay on the device
 
     @property
     def kv_bytes(self) -> int:
@@ -188,6 +192,7 @@ class _MemoryPlanner:
         self._trunk = layer_sizes(trunk_experts(model).values())
         self._counts = count_by_size(layer_sizes(model.description.experts))
         self._arena_bytes = min(ARENA_BYTES, budget.max_alloc_bytes)
+        self._tower = TowerProgram(model.tower, target) if model.tower and model.embeds else None
 
     def plan(self, prefill: int) -> Plan:
         if prefill > MAX_PREFILL:
@@ -202,10 +207,19 @@ class _MemoryPlanner:
         )
         layout = MemoryLayout(programs.by_shape.values(), programs.host_storages, self._arena_bytes)
         lists = ListPlan(programs, self._target)
-        list_bytes = self._list_bytes(lists.count)
+        list_bytes, tower_bytes = self._lodge_tower(programs, layout, self._list_bytes(lists.count))
         if not self._counts or self._slot_budget(programs, layout, list_bytes) >= total_bytes(self._counts):
             pools = {size: Pool(count, count) for size, count in self._counts.items()}
-            plan = Plan(programs, lists, list_bytes, layout, pools, self._arena_bytes)
+            plan = Plan(
+                programs,
+                lists,
+                list_bytes,
+                layout,
+                pools,
+                self._arena_bytes,
+                tower=self._tower,
+                tower_bytes=tower_bytes,
+            )
         else:
             misses = self._wanted_misses()
             plan = self._streaming(programs, misses, layers_ahead=0)
@@ -235,12 +249,13 @@ class _MemoryPlanner:
         apart: list[list[Command]] = []
         rest: list[list[Command]] = []
         for shape, program in programs.by_shape.items():
-            (apart if borrow and programs.is_long(shape) else rest).append(program)
+            (apart if borrow and programs.borrows(shape) else rest).append(program)
         others = [*programs.host_storages, *prompt_buffers.storages]
         layout = MemoryLayout(rest, others, self._arena_bytes, apart)
 
         lists = ListPlan(programs, self._target, streams=True)
         list_bytes = self._list_bytes(lists.count + len(self._trunk))  # one streams each layer's experts
+        list_bytes, tower_bytes = self._lodge_tower(programs, layout, list_bytes)
 
         on_device = self._slot_budget(programs, layout, list_bytes)
         if not fixed:  # rounding each pool up to one slot must not overdraw
@@ -249,7 +264,33 @@ class _MemoryPlanner:
         budget = ExpertBudget(device=on_device, includes_lent=fixed, mirror=in_mirror)
         lendable = [*prompt_buffers.storages, *layout.apart] if borrow else []
         pools, lent = share_experts(self._counts, budget, lendable)
-        return Plan(programs, lists, list_bytes, layout, pools, self._arena_bytes, prompt_buffers, lent)
+        return Plan(
+            programs,
+            lists,
+            list_bytes,
+            layout,
+            pools,
+            self._arena_bytes,
+            prompt_buffers,
+            lent,
+            self._tower,
+            tower_bytes,
+        )
+
+    def _lodge_tower(self, programs: Programs, layout: MemoryLayout, list_bytes: int) -> tuple[int, int]:
+        """Adds any tower to a layout. Returns the bytes of all lists, and of its weights if they stay."""
+        if not self._tower:
+            return list_bytes, 0
+        resident = self._tower.layout(self._arena_bytes, resident=True)
+        with_its_lists = list_bytes + len(self._tower.steps) * self._budget.list_bytes
+        experts = total_bytes(self._counts)
+        if experts and self._choices.expert_cache is not None:
+            experts = min(experts, self._slot_budget(programs, layout, list_bytes))
+        if resident.nbytes(*Kind) + with_its_lists + experts <= self._left(programs, layout):
+            layout.lodge(resident)
+            return with_its_lists, resident.nbytes(Kind.CONSTANT)
+        layout.lodge(self._tower.layout(self._arena_bytes, resident=False))
+        return list_bytes, 0
 
     def _list_bytes(self, count: int) -> int:
         """Returns the bytes that the driver takes for `count` command lists and those of every plan."""
@@ -312,7 +353,8 @@ def _host_bytes(layout: MemoryLayout, programs: Programs) -> int:
     outbox = 0 if programs.model.answers else activations.HALVES * programs.transferred.nbytes
     landings = disk_loader.host_bytes(programs.model.description.experts) if programs.from_disk else 0
     on_cpu = programs.handover.cpu_scratch_bytes if programs.handover else 0
-    return layout.nbytes(Kind.HOST) + upload.HOST_BYTES + outbox + landings + on_cpu
+    images = 4 * programs.model.width * kept_rows(programs.model.tower, programs.prefill)
+    return layout.nbytes(Kind.HOST) + upload.HOST_BYTES + outbox + landings + on_cpu + images
 
 
 def _mib(nbytes: int) -> str:

@@ -116,6 +116,9 @@ class Programs:
         self._residual = Activations(Storage("residual", 4 * most * width, Kind.STATE).at(), width, width)
         # What a stage of a split gets from the one before, and then leaves for the next.
         self.transferred = Storage("transferred activations", self._residual.floats.nbytes, Kind.HOST)
+        # Kernels read only the rows that are an image's, so these can stay in RAM.
+        needs_images = model.tower and (model.embeds or model.draft)
+        self.images = Storage("rows of images", 4 * most * model.width, Kind.HOST) if needs_images else None
 
         bodies = [Shape("prompt", rows) for rows in (prefill, *_SMALL_CHUNKS) if rows <= prefill]
         # The shapes of prompts that compute their experts as decode does, and so evict none.
@@ -169,6 +172,13 @@ class Programs:
     def is_long(self, shape: Shape) -> bool:
         """Says whether a shape is for prompt chunks that stream whole layers of experts."""
         return shape.kind == "prompt" and shape not in self.short
+
+    def borrows(self, shape: Shape) -> bool:
+        """Says whether a shape's buffers are so large that they should hold experts between its runs.
+
+        With the KV cache in RAM, even a short prompt needs room for a whole layer of it.
+        """
+        return self.is_long(shape) or (shape.kind == "prompt" and bool(self.caches.residencies))
 
     def _is_short(self, rows: int) -> bool:
         layers = self.model.description.experts
@@ -328,7 +338,8 @@ class Programs:
         )
         builder.tallies = self._tallies_by_layer()
         builder.commands.append(window.copy(shape.rows * ROW.itemsize))
-        return builder, AttentionMetadata(window.device("rows"), window.device("tables"))
+        images = self.images.at() if self.images else None
+        return builder, AttentionMetadata(window.device("rows"), window.device("tables"), images=images)
 
     def _tallies_by_layer(self) -> dict[int, Region]:
         return {layer: self._entries(self._tallies, 4, layer) for layer in self._experts}
