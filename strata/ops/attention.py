@@ -66,9 +66,7 @@ class RotaryEmbedding:
 
         `image_pairs` counts those that also turn by a row's line in its image, and by its column (M-RoPE).
         """
-        self.axes = dict(
-            zip(("line_pairs", "column_pairs"), image_pairs, strict=True)
-        )  # as kernels name them
+        self.axes = dict(zip(("line_pairs", "column_pairs"), image_pairs, strict=True))  # kernel arguments
         self.rotary_dim = 2 * len(frequencies)
         self.adjacent = adjacent
         self.gain = gain

@@ -11,9 +11,8 @@ from strata.ops.weights import Vector
 
 MAX_RATIO = PAGE  # a compress ratio must divide this, so that no block lies in two pages
 SCORE_BYTES = 64 << 20  # rows are scored in batches that fit here, however long the context
-_RECENT_TAIL = exported(
-    "indexer", "RECENT_TAIL"
-)  # words after a raw key; the first two are its place for rope
+# The words after a raw key, of which the first two are its place for rope.
+_RECENT_TAIL = exported("indexer", "RECENT_TAIL")
 _CPU_WORK_GROUPS = 16
 
 

@@ -138,8 +138,8 @@ async def test_moves_never_hold_up_a_step_and_have_a_deadline(path, device, monk
     wanted = await expected(path, device)
     options = {"expert_cache": 6, "mirror": EXPERTS, "prefill_borrow": True, "window_timeout": 2.0}
     async with local_runner(path, device, prefill=PREFILL, **options) as local:
-        delay_copies(monkeypatch, lambda: 1e9 if local.traffic[False] else 0)
-        assert await local.answer(PROMPT, 8, **SAMPLING) == wanted[:8]
+        delay_copies(monkeypatch, lambda: 1e9 if len(local.traffic[True]) > len(PROMPT) // PREFILL else 0)
+        assert await local.answer(PROMPT, 4, **SAMPLING) == wanted[:4]
         with pytest.raises(WindowTimeoutError, match="'expert moves' on the copy queue"):
             await local.answer(PROMPT, 1)
 

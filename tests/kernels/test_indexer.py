@@ -55,7 +55,7 @@ async def test_blocks_are_pooled_across_chunks_of_any_size(rig, rng, shape, star
     ]
     pooled, queries = await scene.feed(rig, windows)
     scene.check_pooled(pooled, 1, start, k)
-    assert error(queries, scene.queries(q[121:], start + np.arange(121, 128))) < 1e-5
+    assert error(queries, scene.queries(q[121:], np.outer(start + np.arange(121, 128), [1, 0, 0]))) < 1e-5
 
 
 @shapes
@@ -64,7 +64,7 @@ async def test_a_query_rotates_by_its_rope_position_and_a_block_by_that_of_its_f
     rig, rng, shape, prompt
 ):
     """Windows end inside blocks, so a first row often lies in an earlier one."""
-    scene, rope = Scene(rng, shape, 1), rng.integers(0, 100_000, 48)
+    scene, rope = Scene(rng, shape, 1), rng.integers(0, [100_000, 3, 40], (48, 3))
     q, k = rng.normal(size=(48, shape.heads, shape.size)), rng.normal(size=(48, shape.size))
     windows = [
         (prompt, [(1, at) for at in range(low, high)], q[low:high], k[low:high])

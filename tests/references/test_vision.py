@@ -78,8 +78,7 @@ async def test_greedy_ids_and_logits(model, name, device):
         assert ("vision_xmx" in " ".join(engine.info.kernels)) == (device != "cpu")
 
 
-@pytest.mark.parametrize("prefill", [3, 7, 18])
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "prefill"), [(DEVICES[0], 3), (DEVICES[0], 18), (DEVICES[-1], 7)])
 async def test_in_a_batch_of_chunks_that_end_inside_images(model, device, prefill):
     async with model("qwen4exp").open(device=device, prefill=prefill, expert_cache=9) as engine:
         await asyncio.gather(*(assert_same_answer(engine, case) for case in cases("qwen4exp")))

@@ -10,6 +10,7 @@ from strata.models import flash_next
 from strata.models.description import DeltaNetSpec
 from strata.models.reader import Settings
 from strata.models.registry import describe
+from strata.models.vision import VisionTower
 from strata.ops.attention import KV_BITS
 from strata.ops.cases.listing import cases, prepare
 from strata.ops.catalogue import WEIGHT_TYPES, Target
@@ -19,7 +20,9 @@ from strata.ops.program import Command, KernelId, Launch, transfers
 from strata.weights.gguf_files.model_file import ModelFile, header_only
 from strata.worker.launch import PlanChoices, WorkerLaunch
 from strata.worker.planning.plan import MemoryBudget, make_plan
+from strata.worker.planning.tower import TowerProgram
 from strata.ze.adapter import DeviceInfo
+from tools.bench import standin_tower
 from tools.references.published_files import draft_header, published
 
 # The impersonated card with the same limits on a kernel, and so the same plans.
@@ -83,6 +86,10 @@ def launched_kernels(card: str) -> Launched:
         for way in (target, target.without("delta_fused")) if has_delta_net else (target,):
             for program in make_plan(model, launch, way, budget).programs.by_shape.values():
                 _note(launched, program)
+    for weights in ("BF16", "F16", "Q8_0"):
+        mmproj = standin_tower.header(weights, layers=1)
+        tower = VisionTower(mmproj, published("q2_0", layers=4), standin_tower.OUT_WIDTH, Settings())
+        _note(launched, TowerProgram(tower, target).commands)
     return launched
 
 

@@ -47,9 +47,7 @@ class ImageReader:
     def __init__(self, processor: ImageProcessor | None, tokenizer: Tokenizer) -> None:
         self._processor = processor
         self._tokenizer = tokenizer
-        self._verdicts: OrderedDict[tuple[str, bytes], ImageLayout | str] = (
-            OrderedDict()
-        )  # or why it has none
+        self._verdicts = OrderedDict[tuple[str, bytes], ImageLayout | str]()  # or why it has none
         self._lock = threading.Lock()
         self._decoding = threading.Lock()  # a large image takes half a gigabyte, so they take turns
         if processor and processor.placeholder not in tokenizer.controls:

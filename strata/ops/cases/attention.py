@@ -17,7 +17,7 @@ from strata.ops.attention import (
 )
 from strata.ops.builder import given
 from strata.ops.cases.case import Case, given_rows, given_vector, row_records, side_by_side
-from strata.ops.cases.formulas import Array, attention, fp16_bound, rms, rotate, sigmoid
+from strata.ops.cases.formulas import Array, attention, fp16_bound, rms, rotate, sigmoid, three_axes
 from strata.ops.cases.verdict import Measure, error, within
 from strata.ops.records import PAGE
 
@@ -41,12 +41,14 @@ class ShuffledPages:
     def cell(self, sequence: int, at: int | Array) -> Array:
         return np.asarray(self.tables[sequence, at // PAGE] * PAGE + at % PAGE)
 
-    def metadata(self, rows: Where, rope_positions: Array | None = None) -> AttentionMetadata:
+    def metadata(self, rows: Where, places: Array | None = None) -> AttentionMetadata:
+        """`places` has each row's position for rope, and its line and column in an image."""
         records = row_records(
             [at for _, at in rows],
             tables=[sequence * self.entries for sequence, _ in rows],
             cells=[int(self.cell(sequence, at)) for sequence, at in rows],
-            rope_positions=rope_positions,
+            rope_positions=None if places is None else places[:, 0],
+            in_images=None if places is None else places[:, 1:],
         )
         # As in a window, rows that are not in use have records too, which a compiler may load early.
         padded = np.concatenate([records, np.zeros(_SPARE_ROWS, records.dtype)])
@@ -105,10 +107,12 @@ def rotary(case: Case) -> None:
     def measure(expected: Array, stored: Array) -> list[Measure]:
         return [Measure(error(by_cell(stored, heads)[cells], expected), FLOAT16)]
 
-    heads, positions, cells = _QWEN3, [0, 1, 777, 524_287], [70, 3, 127, 64]
+    heads, cells = _QWEN3, [70, 3, 127, 64]
+    places = np.array([[0, 0, 0], [1, 0, 0], [777, 9, 301], [524_287, 0, 0]])
     counts = [heads.count, heads.kv_count, heads.kv_count]
-    records = row_records([6, 3, 63, 0], cells=cells, rope_positions=positions)
-    for adjacent, rotary_dim in [(True, heads.size), (False, 32)]:
+    records = row_records([6, 3, 63, 0], cells=cells, rope_positions=places[:, 0], in_images=places[:, 1:])
+    for adjacent, rotary_dim, axes in [(True, heads.size, (0, 0)), (False, 32, (5, 3))]:
+        positions = three_axes(places, rotary_dim // 2, axes)
         frequencies = 1e6 ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
         qkv, weights = (
             case.rng.normal(size=(4, sum(counts), heads.size)),
@@ -120,7 +124,9 @@ def rotary(case: Case) -> None:
             AttentionMetadata(given(records), given([0], "<u4")),
         )
         parts = side_by_side(given_rows(qkv.reshape(4, -1)), [count * heads.size for count in counts])
-        table = angles(builder, metadata, RotaryEmbedding(frequencies.tolist(), adjacent=adjacent))
+        table = angles(
+            builder, metadata, RotaryEmbedding(frequencies.tolist(), adjacent=adjacent, image_pairs=axes)
+        )
         norms = given_vector(weights[0]), given_vector(weights[1])
         queries = rotate_and_store(builder, metadata, parts, heads, table, cache, norms, 1e-6)
 

@@ -14,7 +14,7 @@ from strata.ops.cases.verdict import Measure, error, exactly
 from strata.ops.catalogue import Target
 from strata.ops.matmul import pack_kernel, pack_shape
 from strata.ops.program import Command, Copy, KernelId, Kind, Launch, Region, Storage, kernels_of
-from strata.ops.records import ROW
+from strata.ops.records import IMAGE_ROW, ROW
 from strata.ops.weights import Matrix, Slab, Vector
 from strata.weights.gguf_files.model_file import Tensor
 from strata.weights.gguf_files.types import BY_NAME
@@ -40,13 +40,17 @@ def row_records(
     tables: npt.ArrayLike = 0,
     cells: npt.ArrayLike = 0,
     rope_positions: npt.ArrayLike | None = None,
-    images: npt.ArrayLike = 0,
+    in_images: Array | None = None,
 ) -> Array:
-    """Returns a Row record for each position. By default a row is rotated by its position, as text is."""
+    """Returns a Row record for each position. By default a row is rotated by its position, as text is.
+
+    `in_images` has each row's line and column. Those at (0, 0) count as text.
+    """
     records = np.zeros(np.shape(positions), ROW)
     records["token"], records["position"] = tokens, positions
     records["table"], records["cell"] = tables, cells
-    records["image"] = images
+    if in_images is not None:
+        records["image"] = (IMAGE_ROW | in_images[:, 0] << 16 | in_images[:, 1]) * in_images.any(axis=1)
     records["rope_position"] = positions if rope_positions is None else rope_positions
     return records
 

@@ -49,7 +49,10 @@ def hadamard(x: Array, run: int) -> Array:
 def rotate(
     x: Array, positions: Sequence[int] | Array, frequencies: Array, adjacent: bool = False, gain: float = 1.0
 ) -> Array:
-    """Applies RoPE to [rows][heads][size], as complex numbers times gain * e^(i position frequency)."""
+    """Applies RoPE to [rows][heads][size], as complex numbers times gain * e^(i position frequency).
+
+    `positions` has one for each row, or one for each of its pairs.
+    """
     half, y = len(frequencies), x.copy()
     real, imaginary = (
         (np.s_[0 : 2 * half : 2], np.s_[1 : 2 * half : 2])
@@ -57,10 +60,18 @@ def rotate(
         else (np.s_[:half], np.s_[half : 2 * half])
     )
     rotated = (x[..., real] + 1j * x[..., imaginary]) * np.exp(
-        1j * np.outer(np.array(positions), frequencies)
-    )[:, None]
+        1j * np.reshape(positions, (len(x), 1, -1)) * frequencies
+    )
     y[..., real], y[..., imaginary] = gain * rotated.real, gain * rotated.imag
     return y
+
+
+def three_axes(places: Array, pairs: int, image_pairs: Sequence[int]) -> Array:
+    """Returns the position of each pair under interleaved M-RoPE, for rows of (position, line, column)."""
+    positions = places[:, :1].repeat(pairs, axis=1)
+    for axis, count in enumerate(image_pairs, 1):
+        positions[:, axis : 3 * count : 3] += places[:, axis, None]
+    return positions
 
 
 def attention(query: Array, keys: Array, values: Array) -> Array:

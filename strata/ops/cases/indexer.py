@@ -9,7 +9,7 @@ from strata.ops.attention import RotaryEmbedding
 from strata.ops.builder import ProgramBuilder, given
 from strata.ops.cases.attention import FLOAT16, FLOAT32, ShuffledPages, Where
 from strata.ops.cases.case import Case, given_rows, given_vector
-from strata.ops.cases.formulas import Array, best_blocks, rms, rotate
+from strata.ops.cases.formulas import Array, best_blocks, rms, rotate, three_axes
 from strata.ops.cases.verdict import Measure, error, exactly
 from strata.ops.indexer import Index, IndexShape, pool_and_rotate, select
 from strata.ops.program import Region
@@ -17,6 +17,7 @@ from strata.ops.program import Region
 _SHAPE = IndexShape(heads=4, size=128, ratio=4, kept=5)
 _FREQUENCIES = 1e7 ** (-np.arange(32) / 32)
 _GAIN = 1.1
+_IMAGE_PAIRS = (11, 10)
 
 
 class Indexed(ShuffledPages):
@@ -31,29 +32,29 @@ class Indexed(ShuffledPages):
         self._weights = rng.normal(1, 0.2, (2, shape.size))
 
     def pool(
-        self, builder: ProgramBuilder, rows: Where, q: Array, k: Array, rope_positions: Array | None = None
+        self, builder: ProgramBuilder, rows: Where, q: Array, k: Array, places: Array | None = None
     ) -> Region:
         """Gives the index a window's raw queries and keys, and returns the rotated queries."""
         both, width = given_rows(np.hstack([q.reshape(len(rows), -1), k])), self.shape.heads * self.shape.size
         q_columns, k_columns = both.columns(0, width), both.columns(width, self.shape.size)
-        rope = RotaryEmbedding(_FREQUENCIES.tolist(), adjacent=False, gain=_GAIN)
+        rope = RotaryEmbedding(_FREQUENCIES.tolist(), adjacent=False, gain=_GAIN, image_pairs=_IMAGE_PAIRS)
         norms = given_vector(self._weights[0]), given_vector(self._weights[1])
         return pool_and_rotate(
-            builder, self.metadata(rows, rope_positions), q_columns, k_columns, self.index, rope, norms, 1e-6
+            builder, self.metadata(rows, places), q_columns, k_columns, self.index, rope, norms, 1e-6
         )
 
-    def queries(self, q: Array, rope_positions: Array) -> Array:
+    def queries(self, q: Array, places: Array) -> Array:
         """Returns the queries that `pool` should give."""
-        return rotate(rms(q, self._weights[0]), rope_positions, _FREQUENCIES, gain=_GAIN)
+        return rotate(rms(q, self._weights[0]), _by_pair(places), _FREQUENCIES, gain=_GAIN)
 
     def pooled_error(
-        self, pooled: Array, sequence: int, start: int, raw: Array, rope_positions: Array | None = None
+        self, pooled: Array, sequence: int, start: int, raw: Array, places: Array | None = None
     ) -> float:
         """Returns the error of the pooled keys of the blocks that `raw` fills from position `start` on."""
         ratio = self.shape.ratio
         firsts = start + ratio * np.arange(len(raw) // ratio)
         means = raw[: len(firsts) * ratio].reshape(len(firsts), ratio, -1).mean(axis=1, keepdims=True)
-        angles = firsts if rope_positions is None else rope_positions[firsts - start]
+        angles = firsts if places is None else _by_pair(places[firsts - start])
         expected = rotate(rms(means, self._weights[1]), angles, _FREQUENCIES, gain=_GAIN)[:, 0]
         found = pooled.reshape(-1, self.shape.size)[self.cell(sequence, firsts) // ratio]
         return error(found.astype(np.float64), expected)
@@ -85,6 +86,10 @@ class Indexed(ShuffledPages):
         )
 
 
+def _by_pair(places: Array) -> Array:
+    return three_axes(places, len(_FREQUENCIES), _IMAGE_PAIRS)
+
+
 def pooling(case: Case) -> None:
     """Checks queries and pooled keys over windows that end inside blocks."""
 
@@ -93,7 +98,8 @@ def pooling(case: Case) -> None:
 
     scene, start = Indexed(case.rng, _SHAPE, 4), 128
     q, k = case.rng.normal(size=(128, _SHAPE.heads, _SHAPE.size)), case.rng.normal(size=(128, _SHAPE.size))
-    rope = case.rng.integers(0, 100_000, 128)  # unrelated to the positions, so none can be derived
+    # Unrelated to the positions, so that none can be derived.
+    rope = case.rng.integers(0, [100_000, 3, 40], (128, 3))
     for low, high, prompt in [(0, 50, True), (50, 51, False), (51, 58, False), (58, 128, True)]:
         builder = case.builder(high - low + 1, high - low, prompt)
         queries = scene.pool(

@@ -39,12 +39,14 @@ def xmx_matmul(values: Array, weights: Array, name: str) -> Array:
 
 
 def embedding(case: Case, name: str) -> None:
-    """Checks the embedding look-up."""
+    """Checks the embedding look-up, with one row of an image."""
     slab, weights = case.slab(name, 37, width_of(name, 9))
     builder, tokens = case.builder(6), [36, 0, 17, 16, 15, 36]
     output = builder.new_rows("embedded", slab.columns)
-    embed(builder, given(row_records(range(6), tokens=tokens)), case.matrix(slab), output, 12.0)
-    case.expect(output, 12 * weights[tokens], DECODED)
+    in_images, images = np.outer([0, 0, 0, 1, 0, 0], [2, 3]), case.rng.normal(size=(6, slab.columns))
+    rows = given(row_records(range(6), tokens=tokens, in_images=in_images))
+    embed(builder, rows, case.matrix(slab), output, 12.0, images=given(images, "<f4"))
+    case.expect(output, np.where(in_images[:, :1], images, 12 * weights[tokens]), DECODED)
 
 
 def plain(case: Case, name: str) -> None:
