@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import tiny_model
+from tests.support import mock_hub, tiny_model
 
 # A shell's background job ignores Ctrl-C, and the processes that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
     So do the many forms of the kernels for matrix engines and KV types.
     """
     for item in items:
-        runs_models = item.path.parent.name in ("engine", "experts", "models", "references")
+        runs_models = item.path.parent.name in ("engine", "experts", "images", "models", "references")
         if "sim:" in item.name and (runs_models or item.path.name.startswith(("test_xmx_", "test_kv_types"))):
             item.add_marker("long")
 
@@ -66,3 +66,17 @@ def incidents(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny_gguf(tmp_path_factory):
     return tiny_model.write(tmp_path_factory.mktemp("models") / "tiny.gguf")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    with mock_hub.serving() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        monkeypatch.setenv("HF_HUB_DISABLE_UPDATE_CHECK", "1")  # or the `hf` command would ask PyPI
+        monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
+        yield hub

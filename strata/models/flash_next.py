@@ -32,6 +32,7 @@ def settings(
         "attention.indexer.top_k": 2048,
         "attention.compress_ratios": np.resize(np.array([0, 0, 0, 4], np.int32), layers),
         "rope.dimension_count": 64,
+        "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
         "rope.freq_base": 1e7,
         "ssm.group_count": 16,
         "ssm.time_step_rank": 48,

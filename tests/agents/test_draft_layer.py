@@ -1,5 +1,6 @@
 """The draft layer (MTP), against llama.cpp's guesses and inside an engine."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -7,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import strata
 from strata.engine.scheduling.drafts import Drafts
@@ -14,13 +16,23 @@ from strata.ops.guesses import greedy_picks
 from strata.ops.records import CHOICE
 from strata.weights.gguf_files.model_file import open_model
 from strata.worker.execution.drafting import Drafter
-from strata.worker.messages import PAGE_TOKENS, SampledToken, Sampler, SampleRequest, Segment, Window
-from tests.support import draft_files
+from strata.worker.messages import (
+    PAGE_TOKENS,
+    ImageRow,
+    ImageRows,
+    SampledToken,
+    Sampler,
+    SampleRequest,
+    Segment,
+    Window,
+)
+from tests.support import draft_files, vision_files
 from tests.support.answers import answer, greedy
 from tests.support.devices import DEVICES, slow_on_sims
 from tests.support.local_runner import CONTEXT, local_runner
 from tests.support.oracle import choose_drafts_by
-from tools.references.reference_models import DRAFT_RECIPES, VOCABULARY
+from tools.references.reference_models import DRAFT_RECIPES, VOCABULARY, checkpoint
+from tools.references.vision_models import VISION_RECIPES
 
 pytestmark = pytest.mark.long
 
@@ -33,8 +45,13 @@ def files(tmp_path_factory):
     return functools.cache(lambda name: draft_files.write(tmp_path_factory.mktemp(name), name))
 
 
-async def guesses(files, recorded, device, monkeypatch, *, norms_apart=True, queued=False, **more):
-    """For each recorded step, the draft layer's choices. Every decode window has a wrong draft too."""
+async def guesses(
+    files, recorded, device, monkeypatch, *, norms_apart=True, queued=False, edit=None, images=None, **more
+):
+    """For each recorded step, the draft layer's choices. Every decode window has a wrong draft too.
+
+    `edit` returns each segment as it is to be run.
+    """
     seen, picks, read = [], greedy_picks(), Drafter._read
     picks["top_count"] = 20
     monkeypatch.setattr("strata.ops.guesses.greedy_picks", lambda: picks)
@@ -47,7 +64,7 @@ async def guesses(files, recorded, device, monkeypatch, *, norms_apart=True, que
     monkeypatch.setattr(Drafter, "_read", note)
     settings = {"draft": open_model(files.draft or files.model), "draft_norms_apart": norms_apart, **more}
     text, start, chains = recorded["prompt"] + recorded["greedy"], 0, []
-    async with local_runner(files.model, device, settings=settings, spec=8) as local:
+    async with local_runner(files.model, device, settings=settings, spec=8, images=images) as local:
         local.runner._drafter.queues_ahead = queued  # otherwise each round's choice can be looked at
         for step in recorded["steps"]:
             end, wrong = step["known"] - 1, [(text[step["known"] - 1] + 1) % VOCABULARY] * bool(start)
@@ -63,6 +80,7 @@ async def guesses(files, recorded, device, monkeypatch, *, norms_apart=True, que
             )
             picks = [SampleRequest(row, Sampler()) for row in range(end - start - 1, len(segment.tokens))]
             seen.clear()
+            segment = edit(segment) if edit else segment
             outcome = await local.runner.run(Window(not start, [segment], picks), lambda: None)
             assert outcome.sampled[0].token == text[end]
             chains.append(outcome.guesses if queued else seen.copy())
@@ -103,6 +121,34 @@ async def test_rounds_that_are_queued_behind_the_window_guess_the_same(files, de
     chains = await guesses(files("qwen4exp"), recorded, device, monkeypatch, queued=True)
     wanted = [[guess["id"] for guess in step["chain"]] for step in recorded["steps"]]
     assert [[token for token, _ in chain] for (chain,) in chains] == wanted
+
+
+@pytest.mark.parametrize("queued", [False, True])
+async def test_it_reads_an_images_rows_and_keeps_its_rope_offset(files, tmp_path, monkeypatch, queued):
+    """The prompt is made an image whose rows are its tokens' embeddings. Rope is blind to a shift of all."""
+    recorded, shift, own = draft_files.recorded("qwen35"), 1000, files("qwen35")
+    mmproj = open_model(
+        vision_files.write_mmproj(
+            tmp_path, dataclasses.replace(VISION_RECIPES["qwen35"], text=DRAFT_RECIPES["qwen35"])
+        )
+    )
+    embeddings = checkpoint(DRAFT_RECIPES["qwen35"])["model.embed_tokens.weight"].astype("<f4")
+
+    def edit(segment):
+        if segment.start:
+            return replace(segment, rope_lag=-shift)
+        rows = [ImageRow(row, 0, 0, token) for row, token in enumerate(segment.tokens)]
+        return replace(segment, tokens=[0] * len(rows), images=ImageRows([shift + r.row for r in rows], rows))
+
+    with (tmp_path / "rows").open("w+b", buffering=0) as file:
+        file.write(embeddings.tobytes())
+        options = {"queued": queued, "edit": edit, "images": file.fileno(), "mmproj": mmproj}
+        chains = await guesses(own, recorded, DEVICES[0], monkeypatch, **options)
+    for chain, step in zip(chains, recorded["steps"], strict=True):
+        if queued:
+            assert [token for token, _ in chain[0]] == [guess["id"] for guess in step["chain"]]
+        else:
+            assert max(map(distance, chain, step["chain"])) < TOLERANCE
 
 
 @pytest.mark.parametrize("device", slow_on_sims())

@@ -5,9 +5,14 @@ from pathlib import Path
 import pytest
 
 from strata.chat.formats.qwen_markup import QwenMarkup
-from tests.support import histories
+from strata.chat.tokenizer import Tokenizer
+from strata.engine.requests.text import TextProcessor
+from strata.images.processors import WholeImages
+from strata.weights.gguf_files.model_file import open_model
+from tests.support import histories, vision_files
 from tests.support.replies import markup
 from tests.support.scripted_chat import HI, QWEN_TAGS, ScriptedChat
+from tools.references.reference_models import VOCABULARY
 
 TEMPLATES = Path(__file__).parents[3] / "shared" / "templates"
 
@@ -45,3 +50,17 @@ def test_the_next_prompt_begins_with_the_last_one_and_its_reply(chat, shape):
     before = chat.tokenizer.decode(chat.prompt_ids(messages, tools=histories.TOOLS), special=True)
     after = chat.tokenizer.decode(chat.prompt_ids(messages + answered, tools=histories.TOOLS), special=True)
     assert after.startswith(f"{before}{reply}<|im_end|>")
+
+
+@pytest.mark.parametrize("name", ["official", "unsloth"])
+def test_images_stand_where_the_template_puts_them(tmp_path, name):
+    source = (TEMPLATES / f"flash-next-{name}.jinja").read_text()
+    file = open_model(vision_files.write(tmp_path, "qwen4exp", source).path)
+    text, image = TextProcessor(file, VOCABULARY, WholeImages(32, 1, 1)), vision_files.png()
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
+    result = vision_files.user("Taken", image) | {"role": "tool", "tool_call_id": "1"}
+    ids = text.encode_chat([vision_files.user(image, "Is <|image_pad|> there?"), call, result], {}, 9999)
+    prompt, markup = Tokenizer.from_model(file).decode(ids, special=True), WholeImages.markup
+    assert ids.count(vision_files.PAD) == 2
+    assert f"user\n{markup}Is <|image_pad|> there?" in prompt
+    assert f"<tool_response>\nTaken{markup}\n</tool_response>" in prompt

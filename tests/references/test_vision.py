@@ -8,9 +8,9 @@ import pytest
 from strata.engine.scheduling.prompt import PromptImage
 from tests.support import vision_files
 from tests.support.devices import CARDS, DEVICES, slow_on_sims
-from tests.support.reference_files import TOLERANCE, distance, recorded
+from tests.support.reference_files import TOLERANCE, distance
 from tests.support.stand_ins import use_program
-from tests.support.vision_files import seen, user
+from tests.support.vision_files import cases, seen, user
 from tools.references.vision_models import VISION_RECIPES
 
 EVERY_DEVICE = list(dict.fromkeys([*DEVICES, *CARDS]))
@@ -51,10 +51,6 @@ def model(tmp_path_factory):
 def no_fast_kernel_is_set_aside(caplog):
     yield
     assert not [record for record in caplog.get_records("call") if "fast kernel" in record.getMessage()]
-
-
-def cases(name):
-    return recorded(f"vision-{name}")[0]
 
 
 async def answer(engine, case):

@@ -12,7 +12,6 @@ import anyio
 import pytest
 
 from strata.server.http import streams
-from strata.server.protocols.parts import LEFT_OUT
 from tests.support import commands
 from tests.support.engines import eventually
 from tests.support.live_server import (
@@ -279,7 +278,7 @@ def test_a_screenshot_in_the_history_becomes_a_note(live, caplog):
         {"role": "user", "content": "And?"},
     ]
     assert live.ask(MSG, False, fields) == Answer("ok")
-    assert f"tool\n{LEFT_OUT}\nuser\nAnd?" in live.prompt()
+    assert "tool\n[An image was left out here: this model reads only text.]\nuser\nAnd?" in live.prompt()
     assert "left out 1 image" in caplog.text
 
 

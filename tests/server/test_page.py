@@ -1,7 +1,6 @@
 """The page in headless Chromium. Screenshots are left in each test's temporary folder."""
 
 import random
-import shutil
 from contextlib import asynccontextmanager
 
 import pytest
@@ -12,6 +11,7 @@ from strata.server.http.access import Access
 from strata.server.http.listen import listening
 from strata.server.service import Service
 from tests.support import chat_models, scripted_worker
+from tests.support.browser import launch_options
 from tests.support.real_models import real_model
 from tests.support.scripted_worker import Script
 
@@ -49,14 +49,10 @@ def browse(tmp_path):
     """Serves `service` and opens its page, which must raise no error and ask no other server."""
     from playwright.async_api import async_playwright
 
-    program = shutil.which("chromium")
-    assert program, "install Debian's chromium"
-
     @asynccontextmanager
     async def browse(service, access=None):
         async with listening(service, "127.0.0.1", 0, access) as url, async_playwright() as playwright:
-            only_local = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-            browser = await playwright.chromium.launch(executable_path=program, args=[only_local])
+            browser = await playwright.chromium.launch(**launch_options())
             page = await browser.new_page(viewport=WIDE)
             errors, said, requests = [], [], []
             page.on("pageerror", lambda error: errors.append(error))

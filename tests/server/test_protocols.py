@@ -10,7 +10,7 @@ from anthropic.types import message_count_tokens_params, message_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent, response_create_params
 
-from strata.server.protocols.parts import LEFT_OUT
+from strata.server.protocols.parts import LEFT_OUT, NOT_INLINE
 from tests.support.live_server import (
     CHAT,
     EVERY_WAY,
@@ -316,7 +316,8 @@ def test_anthropics_deferred_and_hosted_tools(live):
 )
 def test_other_parts_become_a_note(live, caplog, route, part):
     live.ask(route, False, question(route, [part, {"type": "text", "text": "What?"}]))
-    assert live.prompt().startswith(f"user\n{LEFT_OUT}\nWhat?\nassistant")
+    note = NOT_INLINE if "image_url" in part else LEFT_OUT
+    assert live.prompt().startswith(f"user\n{note}\nWhat?\nassistant")
     assert "left out 1 image, audio or document" in caplog.text
 
 

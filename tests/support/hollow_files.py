@@ -139,7 +139,7 @@ def _finish(writer, path, tensors):
 
 def _keys(release):
     keys = flash_next.settings(LAYERS, release.expert_count)
-    keys |= {"rope.dimension_sections": np.int32([11, 11, 10, 0]), "ple.image_token_id": 248_056}
+    keys |= {"ple.image_token_id": 248_056}
     return keys | ({"attention.recurrent_layers": np.arange(LAYERS) % 4 != 3} if release.lists_layers else {})
 
 

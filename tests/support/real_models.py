@@ -12,6 +12,7 @@ from strata.weights.hub.resolve import fetch_checkpoint
 REPOSITORIES = {
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct",
 }
 
 

@@ -1,5 +1,6 @@
 """Writes the models of `tools.references.vision_models` and their mmproj files, and shows them pictures."""
 
+import base64
 import io
 import json
 import re
@@ -22,6 +23,8 @@ from tools.references.vision_models import (
     picture,
     tower_checkpoint,
 )
+
+PAD = VISION_RECIPES["qwen4exp"].tokens["<|image_pad|>"]
 
 _PARTS = (
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
@@ -165,3 +168,44 @@ async def seen(engine, messages, count=4, **options):
     options = {"temperature": 0, "ignore_eos": True, "top_logprobs": 20} | options
     events = [event async for event in engine.chat(messages, max_tokens=count, **options)]
     return [event for event in events if isinstance(event, strata.Token)], events[-1]
+
+
+def cases(name):
+    """What transformers answered."""
+    return reference_files.recorded(f"vision-{name}")[0]
+
+
+def text_part(route, text):
+    return {"type": "input_text" if route == "/v1/responses" else "text", "text": text}
+
+
+def image_part(route, file, media_type="image/png"):
+    data = base64.b64encode(file).decode()
+    if route == "/v1/messages":
+        return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
+    url = f"data:{media_type};base64,{data}"
+    if route == "/v1/responses":
+        return {"type": "input_image", "image_url": url, "detail": "auto"}
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def with_tool_result(route, fields, parts):
+    """A request's fields, continued by a call and by a result of these parts."""
+    call = {"name": "screenshot", "arguments": "{}"}
+    if route == "/v1/responses":
+        result = {"type": "function_call_output", "call_id": "1", "output": parts}
+        fields["input"] += [{"type": "function_call", "call_id": "1", **call}, result]
+    elif route == "/v1/messages":
+        fields["messages"] += [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "1", "name": call["name"], "input": {}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": parts}]},
+        ]
+    else:
+        fields["messages"] += [
+            {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": call}]},
+            {"role": "tool", "tool_call_id": "1", "content": parts},
+        ]
+    return fields

@@ -12,8 +12,6 @@ With `--mix iq3_s` its experts have the types of the IQ3_S release: 54 GB, or 29
 import argparse
 from pathlib import Path
 
-import numpy as np
-
 from strata.models import flash_next
 from strata.weights.gguf_files.types import BY_NAME
 from strata.weights.gguf_files.writing import Output, write_gguf
@@ -61,7 +59,6 @@ def write(
     keys = flash_next.settings(layers, experts, _NGRAM_ROWS) | {
         # llama.cpp wants these two as well.
         "vocab_size": flash_next.VOCABULARY,
-        "rope.dimension_sections": np.array([11, 11, 10, 0], np.int32),
     }
     tokenizer: dict[str, str | int] = {
         "tokenizer.ggml.model": "none",
