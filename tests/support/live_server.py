@@ -10,6 +10,7 @@ import httpx
 import openai
 import pytest
 from anyio.from_thread import start_blocking_portal
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import strata
 from strata.server.http.access import Access
@@ -83,7 +84,7 @@ class LiveServer:
 
     def _chat(self, stream, fields):
         if stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             usage = {"include_usage": True}
             for chunk in self.openai.chat.completions.create(**fields, stream=True, stream_options=usage):
                 state.handle_chunk(chunk)

@@ -78,12 +78,14 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tools.references.vision_models import picture
 
 raw = {"do_rescale": False, "do_normalize": False}
-qwen = Qwen2VLImageProcessorPil(size={"shortest_edge": 64 << 10, "longest_edge": 1024 << 10}, patch_size=16,
-**raw) smolvlm = Idefics3ImageProcessorPil(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512},
-**raw) for size in json.load(sys.stdin):
+size = {"shortest_edge": 64 << 10, "longest_edge": 1024 << 10}
+qwen = Qwen2VLImageProcessorPil(size=size, patch_size=16, **raw)
+smolvlm = Idefics3ImageProcessorPil(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512}, **raw)
+for size in json.load(sys.stdin):
     whole, tiled = qwen([image := picture(*size, 0)]), smolvlm([[image]])
-    sums = [int(np.sum(tile, dtype=np.float64)) for tile in [whole["pixel_values"],
-    *tiled["pixel_values"][0]]] print(json.dumps([[int(side) for side in whole["image_grid_thw"][0]], sums]))
+    tiles = [whole["pixel_values"], *tiled["pixel_values"][0]]
+    sums = [int(np.sum(np.asarray(tile), dtype=np.float64)) for tile in tiles]
+    print(json.dumps([[int(side) for side in whole["image_grid_thw"][0]], sums]))
 """
 
 
@@ -107,7 +109,9 @@ async def test_smolvlm_gives_transformers_answer():
     assert ids == [1, 11126, 42, 49189, 49152, *[49190] * 64, 49189, *asked]
     assert [token.id for token in tokens] == [378, 7842, 314, 2382, 30, 49279]
     expected = {378: -0.2295, 330: -2.5391, 3950: -2.9243}
-    assert dict(tokens[0].top_logprobs[:3]) == pytest.approx(expected, abs=reference_files.TOLERANCE)
+    assert {each.id: each.logprob for each in tokens[0].top_logprobs[:3]} == pytest.approx(
+        expected, abs=reference_files.TOLERANCE
+    )
 
 
 @pytest.fixture(scope="module")
