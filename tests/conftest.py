@@ -80,3 +80,9 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("HF_HUB_DISABLE_UPDATE_CHECK", "1")  # or the `hf` command would ask PyPI
         monkeypatch.setenv("STRATA_CACHE", str(tmp_path / "cache"))
         yield hub
+
+
+@pytest.fixture
+def no_fast_kernel_is_set_aside(caplog):
+    yield
+    assert not [record for record in caplog.get_records("call") if "fast kernel" in record.getMessage()]

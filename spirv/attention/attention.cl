@@ -1,7 +1,7 @@
 // Causal attention over the paged cache, a stretch of cells at a time with a running softmax.
 //
 // A row sees its own position and all before it or, if RATIO is not 0, the blocks of RATIO cells in its
-// `selection` (see indexer.cl), which are then what is cut into stretches.
+// `selection` (see indexer.cl), which are then what is cut into stretches. A WINDOW hides the oldest.
 //
 // Split s of a row takes its stretches s, s + splits and so on, and leaves unnormalised `sums`
 // [row][split][head][SIZE] with their `stats` (largest score, total weight); `merge` joins them.
@@ -40,11 +40,13 @@ INLINE Share unmixed(Share y) {
 }
 
 // With `gates`, [row][head][2 * SIZE], each value is multiplied by its gate's sigmoid. The kernel that
-// filled `sums` had stretches of `shared_stretch` cells before `border`, and of `stretch` from there on.
+// filled `sums` had stretches of `shared_stretch` cells before `border`, and of `stretch` from there on, and gave
+// its largest score the weight `weight_gain`. `sinks` has a score for each head, of a cell whose value is zero.
 #define MERGE_PARAMETERS                                                                           \
     FORMS, global const float *sums, global const float2 *stats,                                   \
-        global const float *gates, global const Row *rows, global const uint *live, uint heads,    \
-        uint splits, uint kept, uint border, uint shared_stretch, uint stretch, uint gate_stride
+        global const float *gates, global const float *sinks, global const Row *rows,              \
+        global const uint *live, uint heads, uint splits, uint kept, uint border,                  \
+        uint shared_stretch, uint stretch, uint gate_stride, float weight_gain
 
 INLINE Share gates_of(global const float *gates, uint gate_stride, uint subblock) {
     Share gate = {0};
@@ -79,6 +81,7 @@ WG_KERNEL void merge(global HalfVec *interleaved, MERGE_PARAMETERS) {
             EACH_PART(p)
                 y.part[p] = fma((Vec)share, CONST_VECS(sums)[vec_of(s * subblocks + subblock, p)], y.part[p]);
         }
+        if (sinks) total = fma(weight_gain, exp(sinks[subblock / (SIZE / SUBBLOCK)] - top), total);
         y = finished(y, total, gates != 0, gate);
         store_subblock(floats, rounded, halves, GRID(0) * subblocks + subblock, mine, y);
         store_interleaved(interleaved, GRID(0), subblocks, subblock, mine, y);
@@ -129,6 +132,7 @@ WG_KERNEL void merge_wide(MERGE_PARAMETERS) {
         y.part[0] += parts[i * SUBBLOCK_LANES + LOCAL_ID % SUBBLOCK_LANES];
         total += totals[i];
     }
+    if (sinks) total = fma(weight_gain, exp(sinks[subblock / (SIZE / SUBBLOCK)] - top), total);
     y = finished(y, total, gates != 0, gate);
     store_subblock(floats, rounded, halves, GRID(0) * subblocks + subblock, LOCAL_ID < SUBBLOCK_LANES, y);
 }

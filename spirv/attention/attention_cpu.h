@@ -39,8 +39,10 @@ INLINE void fetch_entry(global const uchar *cache, uint bits, uint entry) {
 }
 
 // Turns a query's scores into weights, updates its `stat`, and returns how much its earlier sums fade.
-INLINE float weigh(Vec *scores, float2 *stat, uint filled) {
+INLINE float weigh(Vec *scores, float2 *stat, int hidden, uint filled) {
     Vec highest = stat->x, total = 0;
+    if (WINDOW && hidden > 0) for (uint run = 0; run < divide_up(filled, VEC); run++)
+        scores[run] = run * VEC + IOTA < (uint)hidden ? -INFINITY : scores[run];
     for (uint run = 0; run < divide_up(filled, VEC); run++) highest = LARGER(highest, scores[run]);
     float top = max_of(highest), fade = exp(stat->x - top);
     for (uint run = 0; run < divide_up(filled, VEC); run++)
@@ -97,7 +99,8 @@ WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
             }
 
             float fades[MAX_SUMS], *weights = (float *)scores;
-            ROLLED for (uint j = 0; j < TOGETHER; j++) fades[j] = weigh(scores[j], stat + query + j, filled);
+            int hidden = hidden_from(rows[GRID(2)].position) - page * PAGE;
+            ROLLED for (uint j = 0; j < TOGETHER; j++) fades[j] = weigh(scores[j], stat + query + j, hidden, filled);
 
             ROLLED for (uint start = 0; start < VECS; start += WIDE) {
                 Vec *out = output + query * VECS + start, chain[MAX_SUMS][4];
@@ -150,7 +153,8 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
     for (uint d = 0; d < SIZE; d++) output[d] = 0;
 
     Vec top = -FLT_MAX, total = 0;
-    for (uint page = split; page <= last.position / PAGE; page += splits) {
+    uint first_page = first_start(split, splits, PAGE, hidden_from(positions[0])) / PAGE;
+    for (uint page = first_page; page <= last.position / PAGE; page += splits) {
         uint start = entry_of(pages[last.table + page] * PAGE, kv_head, kv_heads);
         uint filled = SMALLER(last.position + 1 - page * PAGE, PAGE);
         uint padded = divide_up(filled, CHAINS) * CHAINS;
@@ -162,6 +166,7 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
         Vec new_top = top;
         for (uint cell = 0; cell < filled; cell++) {
             scores[cell] = page * PAGE + cell <= positions ? scores[cell] : -INFINITY;
+            if (WINDOW) scores[cell] = page * PAGE + cell + WINDOW > positions ? scores[cell] : -INFINITY;
             new_top = LARGER(new_top, scores[cell]);
         }
         Vec fade = exp(top - new_top);

@@ -29,7 +29,7 @@ INLINE float4 quad_values(uint2 quad, uint bits) {
     return codes * from_half((ushort)quad.y);
 }
 
-#define PADDED (SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : 256)
+#define PADDED (SIZE <= 64 ? 64 : SIZE <= 128 ? 128 : MAX_SIZE)
 #define PIECES (PADDED / PIECE)
 #define MAX_HELD 8
 #define EACH_HELD(j, held) EACH(j, MAX_HELD, held)

@@ -41,7 +41,8 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
 
     float top = -FLT_MAX, total = 0;
     float4 output[MAX_SIZE / 4 / QUERY_LANES] = {0};
-    for (uint page = split; page * PAGE < most; page += splits) {
+    uint first_page = first_start(split, splits, PAGE, hidden_from(rows[first / GROUP].position)) / PAGE;
+    for (uint page = first_page; page * PAGE < most; page += splits) {
         uint start = entry_of(pages[last.table + page] * PAGE, kv_head, kv_heads);
         // Cells past the last position may hold anything, NaN included, so they are never read.
         uint filled = SMALLER(most - page * PAGE, PAGE);
@@ -63,7 +64,8 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
 
         float4 scores;
         UNROLL for (uint j = 0; j < 4; j++) {
-            bool seen = query < count && page * PAGE + lane + j * QUERY_LANES < reach;
+            uint at = page * PAGE + lane + j * QUERY_LANES;
+            bool seen = query < count && at < reach && at >= hidden_from(reach - 1);
             scores[j] = seen ? tile.scores[query][lane + j * QUERY_LANES] : -INFINITY;
         }
         float page_top = lanes_max(max_of(scores), QUERY_LANES), new_top = LARGER(top, page_top);

@@ -7,7 +7,7 @@
 #include "attention_fetch.h"
 #include "common/budget_gpu.h"
 
-#define MOST_QUERIES 12
+#define MOST_QUERIES (MAX_SIZE > 256 ? 8 : 12)
 #define QUERIES divide_up(GROUP, divide_up(GROUP, MOST_QUERIES))  // of a work-group
 #define HELD 4
 #define STRETCH (HELD * WG_SIZE / PIECES)
@@ -99,7 +99,7 @@ INLINE void score_slices(local LocalMemory *slm, global const Vec *queries, uint
 #endif
 
 // Turns scores into weights. `stat` is the query's largest score, and this work-item's part of its total.
-INLINE float2 weigh(local LocalMemory *slm, float2 stat, uint filled) {
+INLINE float2 weigh(local LocalMemory *slm, float2 stat, int hidden, uint filled) {
     uint query = LOCAL_ID / SOFTMAX_LANES, lane = LOCAL_ID % SOFTMAX_LANES;
     local float *own = slm->scores[SMALLER(query, QUERIES - 1)] + lane;
     float scores[MAX_STRETCH / SOFTMAX_LANES], top = stat.x;
@@ -110,6 +110,7 @@ INLINE float2 weigh(local LocalMemory *slm, float2 stat, uint filled) {
             EACH(slice, MAX_SIZE / PIECE / SLICE, SIZE / PIECE / SLICE)
                 score += own[slice * STRETCH + j * SOFTMAX_LANES];
         scores[j] = lane + j * SOFTMAX_LANES < filled ? score : -INFINITY;
+        if (WINDOW && (int)(lane + j * SOFTMAX_LANES) < hidden) scores[j] = -INFINITY;
         top = LARGER(top, scores[j]);
     }
     top = lanes_max(top, SOFTMAX_LANES);
@@ -196,7 +197,7 @@ WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
         if (AHEAD) fetch(held_values, values, VALUE_BITS, entries, HELD, RATIO, next_filled);
         find_entries(pages, selection, kv_heads, splits, kept, entries, HELD, RATIO, row.table,
                      start + (AHEAD ? 2 : 1) * step, seen);
-        stat = weigh(&slm, stat, filled);
+        stat = weigh(&slm, stat, hidden_from(row.position) - start, filled);
         wg_sync();
         add_values(&slm, output, 0);
     }
@@ -213,7 +214,7 @@ WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
         wg_sync();
         score_slices(&slm, own, count, keys, entry_of(cell, kv_head, kv_heads));
         wg_sync();
-        stat = weigh(&slm, stat, seen - start);
+        stat = weigh(&slm, stat, hidden_from(row.position) - start, seen - start);
         put(&slm, held_values);
         fetch(held_values, values, VALUE_BITS, entries, HELD / 2, RATIO, seen - SMALLER(start + LOAD, seen));
         wg_sync();

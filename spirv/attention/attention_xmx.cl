@@ -11,8 +11,8 @@
 
 // strata/ops/attention.py sizes the launches by these two. `merge` reads split s of a row that sees more than
 // s * STRETCH cells.
-#define SHARED_TILES (PADDED == 256 ? 2 : 4)
-#define STRETCH (PADDED == 256 ? 32 : 64)
+#define SHARED_TILES (PADDED <= 128 ? 4 : 512 / PADDED)
+#define STRETCH (SIDE * SHARED_TILES)
 
 // The largest weight is not 1 but this, which keeps small ones out of fp16's subnormals.
 #define WEIGHT_GAIN (1 << WEIGHT_GAIN_BITS)
@@ -24,3 +24,5 @@
 #else
 #include "xmx_in_local.h"
 #endif
+
+EXPORT(WEIGHT_GAIN)

@@ -15,8 +15,8 @@ typedef uchar UcharVec __attribute__((ext_vector_type(VEC)));
 INLINE uint key_mix(uint bits, uint size) { return bits == 4 ? size & -size : 1; }
 INLINE uint value_mix(uint bits) { return bits == 4 ? 32 : 1; }
 
-// Values that share a scale.
-INLINE uint scale_run(uint bits, uint size) { return bits == 8 && size % 64 == 0 ? 64 : 32; }
+// Values that share a scale. A head has eight such runs at most.
+INLINE uint scale_run(uint bits, uint size) { return (bits == 8 || size > 256) && size % 64 == 0 ? 64 : 32; }
 
 INLINE uint entry_of(uint cell, uint head, uint heads) {
     return (cell / PAGE * heads + head) * PAGE + cell % PAGE;

@@ -4,7 +4,7 @@
 #include "common/activations.h"
 #include "rope.h"
 
-#define MAX_SIZE 256
+#define MAX_SIZE 512
 #define KEY_BITS CONSTANT(0, 16)
 #define VALUE_BITS CONSTANT(1, 16)
 
@@ -101,14 +101,27 @@ INLINE Inputs inputs_of(global const float *head, global const float *weights, g
                     CONST_VECS(angles)[at],     CONST_VECS(angles + rotary_dim)[at]};
 }
 
+INLINE bool is_early(uint i) { return WG_SIZE > 1 && i < WG_SIZE; }
+
+// `early` is the work-item's first Vec of the head.
+INLINE float inverse_rms(global const float *head, Vec early, uint size, float epsilon, local ReductionSpace space) {
+    Vec squares = 0;
+    for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE) {
+        Vec part = is_early(i) ? early : CONST_VECS(head)[i];
+        squares = fma(part, part, squares);
+    }
+    return rsqrt(wg_sum(sum_of(squares), space) / size + epsilon);
+}
+
 // Norms (where there are weights) and rotates each head of q and k. Queries go to `queries`, times
-// `query_gain`; keys and values go to the cache. Grid: (rows, any number of work-groups sharing the heads).
+// `query_gain`; keys and values go to the cache. With `norms_values`, those get a norm without weights.
+// Grid: (rows, any number of work-groups sharing the heads).
 WG_KERNEL void rotate(global float *queries, global uchar *keys, global uchar *values,
                       global const float *q, global const float *k, global const float *v,
                       global const float *q_weights, global const float *k_weights,
                       global const float *angles, global const Row *rows, global const uint *live,
                       uint stride, uint q_step, uint heads, uint kv_heads, uint size, uint rotary_dim,
-                      uint adjacent, float epsilon, float query_gain) {
+                      uint adjacent, uint norms_values, float epsilon, float query_gain) {
     local ReductionSpace space;
     local Vec result[MAX_SIZE / VEC];
     if (GRID(0) >= *live) return;
@@ -119,21 +132,14 @@ WG_KERNEL void rotate(global float *queries, global uchar *keys, global uchar *v
         uint head = query ? h : h - heads;
         ulong start = (ulong)GRID(0) * stride + head * (query ? q_step : size);
         global const float *x = (query ? q : k) + start, *weights = query ? q_weights : k_weights;
-        // A GPU's work-item has one Vec at most, and asks for all that it needs before it waits for any.
+        // A GPU's work-item seldom has a second Vec, and asks for all that its first needs before it waits.
         uint own = SMALLER(LOCAL_ID, size / VEC - 1);
         Inputs early = inputs_of(x, weights, angles, rotary_dim, own);
         Vec early_value = query ? 0 : CONST_VECS(v + start)[own];
-        float scale = 1;
-        if (weights) {
-            Vec squares = 0;
-            for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE) {
-                Vec part = WG_SIZE == 1 ? CONST_VECS(x)[i] : early.x;
-                squares = fma(part, part, squares);
-            }
-            scale = rsqrt(wg_sum(sum_of(squares), space) / size + epsilon);
-        }
+        float scale = weights ? inverse_rms(x, early.x, size, epsilon, space) : 1;
         for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE) {
-            Inputs in = WG_SIZE == 1 ? inputs_of(x, weights, angles, rotary_dim, i) : early;
+            Inputs in = early;
+            if (!is_early(i)) in = inputs_of(x, weights, angles, rotary_dim, i);
             Vec y = in.x * scale * in.weight;
             if (i < rotary_dim / VEC) {
                 Vec partner = adjacent ? swap_neighbours(y) : in.partner * scale * in.partner_weight;
@@ -149,8 +155,9 @@ WG_KERNEL void rotate(global float *queries, global uchar *keys, global uchar *v
         }
         uint entry = entry_of(cell, head, kv_heads);
         store_entry(keys, KEY_BITS, size, entry, result);
+        scale = norms_values ? inverse_rms(v + start, early_value, size, epsilon, space) : 1;
         for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE)
-            result[i] = WG_SIZE == 1 ? CONST_VECS(v + start)[i] : early_value;
+            result[i] = scale * (is_early(i) ? early_value : CONST_VECS(v + start)[i]);
         if (value_mix(VALUE_BITS) > 1) mix(result, size, value_mix(VALUE_BITS));
         store_entry(values, VALUE_BITS, size, entry, result);
     }

@@ -24,7 +24,7 @@
 #define EACH_OUTPUT(j, tiles) EACH(j, MAX_OUTPUTS, divide_up(HEAD_TILES, PEERS(tiles)))
 #define OUTPUT_TILE(j, tiles) (j * PEERS(tiles) + PEER(tiles))
 #define QUERY_LANES(tiles) (WG_SIZE / SIDE / tiles)  // work-items that share a query's softmax
-#define EACH_FOUR(j, tiles) EACH(j, 8, STRETCH / 4 / QUERY_LANES(tiles))
+#define EACH_FOUR(j, tiles) EACH(j, 8, divide_up(STRETCH / 4, QUERY_LANES(tiles)))
 
 // Tiles are set apart a little, so that a work-item's neighbours write to different banks.
 #define TILE_START(index) ((index) * (sizeof(Tile) / 16) + (SUB_GROUP == 32 ? (index) / 2 : 2 * (index)))
@@ -73,13 +73,17 @@ INLINE void score(LocalMemory slm, Left *lefts, uint tiles) {
 // query's largest score, and this work-item's part of its total.
 INLINE float2 weigh(LocalMemory slm, float2 stat, int reach, uint tiles) {
     uint query = LOCAL_ID / QUERY_LANES(tiles), lane = LOCAL_ID % QUERY_LANES(tiles);
+    bool has_cells = STRETCH >= 4 * QUERY_LANES(tiles) || 4 * lane < STRETCH;  // the widest heads leave lanes over
     local const float4 *own = (local const float4 *)(slm.scores + query * SCORE_PITCH) + lane;
     float4 scores[8], highest = stat.x;
     EACH_FOUR(j, tiles) {
         float4 four = own[j * QUERY_LANES(tiles)];
-        EACH(part, SUB_GROUPS / 2 - 1, PARTS(tiles) - 1)
+        EACH(part, SUB_GROUPS - 1, PARTS(tiles) - 1)
             four += own[(part + 1) * tiles * SIDE * SCORE_PITCH / 4 + j * QUERY_LANES(tiles)];
-        scores[j] = as_int4(4 * (j * QUERY_LANES(tiles) + lane) + IOTA) < reach ? four : -INFINITY;
+        int4 cells = as_int4(4 * (j * QUERY_LANES(tiles) + lane) + IOTA);
+        scores[j] = cells < reach ? four : -INFINITY;
+        if (WINDOW) scores[j] = cells + (int)WINDOW >= reach ? scores[j] : -INFINITY;
+        if (!has_cells) scores[j] = -INFINITY;
         highest = LARGER(highest, scores[j]);
     }
     float top = max_of(highest);
@@ -92,7 +96,7 @@ INLINE float2 weigh(LocalMemory slm, float2 stat, int reach, uint tiles) {
         float4 weights = WEIGHT_GAIN * exp(scores[j] - top);
         uint cell = 4 * (j * QUERY_LANES(tiles) + lane);
         local Tile *tile = slm.weights + query / SIDE * CELL_TILES + cell / SIDE;
-        *(local uint2 *)tile_value(tile, query % SIDE, cell % SIDE) = halves_of(weights);
+        if (has_cells) *(local uint2 *)tile_value(tile, query % SIDE, cell % SIDE) = halves_of(weights);
         total += sum_of(weights);
     }
     if (lane == 0) slm.fades[query] = fade;
@@ -119,6 +123,7 @@ INLINE void attend(ATTEND_PARAMETERS, LocalMemory slm, uint tiles, bool selected
     Row last = rows[(first + count - 1) / GROUP];
     uint seen = seen_from(last.position, kept), start = split * STRETCH;
     if (start >= seen) return;
+    start = first_start(split, splits, STRETCH, hidden_from(rows[first / GROUP].position));
     uint query = LOCAL_ID / QUERY_LANES(tiles), number = first + SMALLER(query, count - 1);
     uint reach = seen_from(rows[number / GROUP].position, kept), entries[MAX_HELD] = {0};
     uint4 held[MAX_HELD];
@@ -190,6 +195,7 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
                border, slm, SHARED_TILES, false, first, end);
 }
 
+#if MAX_SIZE == 256  // wider heads are never sparse
 // Attends for rows with a selection each. Grid: (KV heads * splits, tiles of a row's queries, rows).
 WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     local uint4 heads[TILE_START(32)];
@@ -206,3 +212,4 @@ WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
         attend(sums, stats, queries, keys, values, pages, selection, rows, live, kv_heads, splits, kept,
                border, slm, 1, true, first + GRID(1) * SIDE, first + GROUP);
 }
+#endif

@@ -22,7 +22,7 @@
 
 #define KEY_RUN scale_run(KEY_BITS, SIZE)
 #define VALUE_RUN scale_run(VALUE_BITS, SIZE)
-#define MAX_RUNS (MAX_SIZE / 32)
+#define MAX_RUNS 8  // see scale_run
 // Where all of a sub-group's values share a cell's scale, it multiplies the cell's weights instead.
 #define SCALES_WEIGHTS (VALUE_BITS < 16 && VALUE_RUN >= 4 * SUB_GROUP)
 #define LEAST_HALF 0x1p-24f
@@ -121,7 +121,7 @@ INLINE int8 key_column(const uint *words, uint step) {
     EACH_OF_FOUR(i) EACH_OF_TWO(j)
         column[2 * i + j] = KEY_BITS == 16  ? words[step % 2 * 8 + 2 * i + j]
                             : KEY_BITS == 8 ? offset_codes(words[4 * step + i], 8 * j, 8)
-                                            : offset_codes(words[i], 8 * j + step % 2 * 4, 4);
+                                            : offset_codes(words[step / 2 * 4 + i], 8 * j + step % 2 * 4, 4);
     return column;
 }
 
@@ -151,7 +151,7 @@ INLINE void score(Strip *scores, local const LocalMemory *slm, global const ucha
         float scale[2];
         EACH_OF_TWO(c) {
             uint eights = KEY_RUN * KEY_BITS / 256;
-            if (KEY_BITS == 4) held[c].eights[0].lo = ((global const uint4 *)codes[c])[run];
+            if (!eights) held[c].eights[0].lo = ((global const uint4 *)codes[c])[run];
             else EACH(i, 2, eights) held[c].eights[i] = codes[c][run * eights + i];
             scale[c] = KEY_BITS == 16 ? 1 : from_half(scales[c][run]);
         }
@@ -316,11 +316,14 @@ INLINE void find_pair(uint *entries, global const uint *pages, global const uint
 INLINE void hide_unseen(Strip *scores, Task task, uint first, bool selected) {
     uint last_row = (task.first + task.count - 1) / GROUP;
     uint later_rows = selected ? 0 : last_row - task.first / GROUP;
-    if (task.count && first + 2 * SUB_GROUP + later_rows <= task.seen) return;
+    bool in_window = first >= hidden_from(task.seen - 1);
+    if (task.count && in_window && first + 2 * SUB_GROUP + later_rows <= task.seen) return;
     EACH_QUERY(q) {
         later_rows = selected ? 0 : last_row - SMALLER((task.first + q) / GROUP, last_row);
-        EACH_OF_TWO(c)
-            scores[c].at[q] = first + 2 * LANE + c + later_rows < task.seen ? scores[c].at[q] : -INFINITY;
+        EACH_OF_TWO(c) {
+            uint at = first + 2 * LANE + c + later_rows;
+            scores[c].at[q] = at < task.seen && at >= hidden_from(task.seen - 1) ? scores[c].at[q] : -INFINITY;
+        }
     }
 }
 
@@ -363,8 +366,8 @@ INLINE uint next_round(uint start, uint splits) {
     return start % TURN ? start : start + (splits - 1) * TURN;
 }
 
-// Takes each team through its task. None of them sees more than `most` cells.
-INLINE void attend(ATTEND_PARAMETERS, local LocalMemory *slm, bool selected, Task task, uint most) {
+// Takes each team through its task. None of them sees the first `hidden` cells, or any past the first `most`.
+INLINE void attend(ATTEND_PARAMETERS, local LocalMemory *slm, bool selected, Task task, uint hidden, uint most) {
     uint split = GRID(0) % splits;
     // A turn may be longer than a stretch. A split that `merge` reads but that has no turn leaves zeros.
     if (split * STRETCH >= most) return;
@@ -377,7 +380,8 @@ INLINE void attend(ATTEND_PARAMETERS, local LocalMemory *slm, bool selected, Tas
     float gain = SCALES_WEIGHTS ? MAX_GAIN : 1;
     Spread top;
     EACH_SPREAD(i) top.at[i] = -FLT_MAX;
-    ROLLED for (uint start = split * TURN; start < most; start = next_round(start, splits)) {
+    uint start = first_start(split, splits, TURN, hidden);
+    ROLLED for (; start < most; start = next_round(start, splits)) {
         uint first = start + 2 * FIRST_MEMBER, own = first + 2 * LANE, entries[2] = {0};
         Strip scores[2] = {0};
         if (first < task.seen) {
@@ -417,9 +421,10 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
         task.seen = rows[(task.first + task.count - 1) / GROUP].position + 1;
     }
     attend(sums, stats, queries, keys, values, pages, selection, rows, live, kv_heads, splits, kept, border,
-           &slm, false, task, rows[(end - 1) / GROUP].position + 1);
+           &slm, false, task, hidden_from(rows[first / GROUP].position), rows[(end - 1) / GROUP].position + 1);
 }
 
+#if MAX_SIZE == 256  // wider heads are never sparse
 // The teams take the same tile of neighbouring rows.
 WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
     local LocalMemory slm;
@@ -433,5 +438,6 @@ WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
         task.seen = seen_from(rows[row].position, kept);
     }
     attend(sums, stats, queries, keys, values, pages, selection, rows, live, kv_heads, splits, kept, border,
-           &slm, true, task, (kept + 1) * RATIO - 1);
+           &slm, true, task, 0, (kept + 1) * RATIO - 1);
 }
+#endif

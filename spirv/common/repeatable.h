@@ -31,9 +31,10 @@
         UNROLL for (uint step = 0; step < 3; step++) guess = fma(fma(-x, guess, (float##n)1), guess, guess); \
         return guess;                                                                              \
     }                                                                                              \
-    OVERLOAD float##n repeatable_silu(float##n x) {                                                \
-        return x < -80 ? 0 : x * reciprocal(1 + repeatable_exp(-x));                               \
-    }
+    OVERLOAD float##n times_sigmoid(float##n x, float##n logit) {                                  \
+        return logit < -80 ? 0 : x * reciprocal(1 + repeatable_exp(-logit));                       \
+    }                                                                                              \
+    OVERLOAD float##n repeatable_silu(float##n x) { return times_sigmoid(x, x); }
 
 REPEATABLE_FUNCTIONS()
 #ifdef CPU

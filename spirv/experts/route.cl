@@ -12,12 +12,25 @@ INLINE uint count_above(ulong rank, local const ulong *ranks, uint count) {
     return above;
 }
 
-// Takes a row's `chosen` best experts, best first, and a softmax over them. Grid: (rows).
+typedef struct {
+    global const float *logits;  // if weights are their sigmoids
+    local const float *values;   // by which the experts were chosen
+    float logit_gain, highest;
+} Scoring;
+
+INLINE float weight_of(Scoring s, uint expert) {
+    return s.logits ? sigmoid(s.logit_gain * s.logits[expert]) : exp(s.values[expert] - s.highest);
+}
+
+// Takes a row's `chosen` best experts, best first, and gives them their shares. Grid: (rows).
+// By default those are a softmax over the chosen logits, with any `biases`. With `sigmoids` they are each logit's own
+// sigmoid, which `normalises` divides by their sum, and the biases only sway the choice. Last come both gains.
 // With `jobs`, each pair also becomes a job of its own, and they need no grouping.
 // With `tallies`, each choice is counted.
 WG_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, global uint *tallies,
-                     global const float *logits, global const uint *live, uint experts, uint chosen,
-                     uint stride) {
+                     global const float *logits, global const float *biases, global const float *expert_gains,
+                     global const uint *live, uint experts, uint chosen, uint stride, uint sigmoids, uint normalises,
+                     float logit_gain, float share_gain) {
     local ulong tops[LOTS], candidates[MAX_EXPERTS];
     local float values[MAX_EXPERTS];
     local uint count;
@@ -30,8 +43,10 @@ WG_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, g
                 jobs[GRID(0) * chosen + place] = (Job){0};
         return;
     }
-    _Pragma("unroll 4") for (uint e = LOCAL_ID; e < experts; e += WG_SIZE)
-        values[e] = logits[(ulong)GRID(0) * stride + e];
+    logits += (ulong)GRID(0) * stride;
+    _Pragma("unroll 4") for (uint e = LOCAL_ID; e < experts; e += WG_SIZE) values[e] = logit_gain * logits[e];
+    if (sigmoids || biases) ROLLED for (uint e = LOCAL_ID; e < experts; e += WG_SIZE)
+        values[e] = (sigmoids ? sigmoid(values[e]) : values[e]) + (biases ? biases[e] : 0);
 
     // The experts are dealt into lots. Only those as good as the `chosen`th best lot's best can be chosen.
     for (uint turn = 0; turn < LOTS * LOT_LANES / WG_SIZE; turn++) {
@@ -58,15 +73,17 @@ WG_KERNEL void route(global uint *ids, global float *shares, global Job *jobs, g
         best[count_above(candidates[i], candidates, count)] = index_of(candidates[i]);
     wg_sync();
 
-    float highest = values[best[0]], total = 0;
+    Scoring scoring = {sigmoids ? logits : 0, values, logit_gain, values[best[0]]};
+    float total = 0;
     for (uint first = 0; first < chosen; first += LOT_LANES) {
         uint place = first + LOCAL_ID % LOT_LANES;
-        total += lanes_sum(place < chosen ? exp(values[best[place]] - highest) : 0, LOT_LANES);
+        total += lanes_sum(place < chosen ? weight_of(scoring, best[place]) : 0, LOT_LANES);
     }
+    total = normalises ? total + 1e-20f : 1;
     for (uint place = LOCAL_ID; place < chosen; place += WG_SIZE) {
         uint pair = GRID(0) * chosen + place, expert = best[place];
         ids[pair] = expert;
-        shares[pair] = exp(values[expert] - highest) / total;
+        shares[pair] = weight_of(scoring, expert) / total * share_gain * (expert_gains ? expert_gains[expert] : 1);
         if (jobs) jobs[pair] = (Job){expert, 1, {pair}};
         if (tallies) atomic_add(tallies + expert, 1);
     }

@@ -2,6 +2,7 @@
 // rows of the matrix, which it decodes to fp16 a sub-block at a time. Grid: (groups of 8 tiles, jobs, splits).
 #define GPU_WG_SIZE 128
 #include "common/budget_gpu.h"
+#include "common/gating.h"
 #include "common/interleaved.h"
 #include "common/tile.h"
 #include "jobs.h"
@@ -32,6 +33,8 @@ typedef struct {
     uint stride, tiles;
     uint part_bits;                 // the matrix has 1 << part_bits parts, which are joined
     global const HalfVec *streams;  // that they are the gates of, or null
+    global const float *gate_biases, *up_biases;  // of the job's expert, or null
+    uint activation;
 } Output;
 
 #define MAX_STREAMS 4
@@ -59,11 +62,15 @@ INLINE void write_rows(Output output, local const LeavingRow *sums, uint first, 
     uint shift = 5 - output.part_bits, fours = 1 << shift;  // of a row, that the work-group has
     uint own = LOCAL_ID & fours - 1, column = GRID(0) * fours + own;
     if (column >= output.tiles * (TILE / 4)) return;
+    Vec gate_bias = 0, up_bias = 0;
+    if (output.gate_biases)
+        gate_bias = CONST_VECS(output.gate_biases)[column], up_bias = CONST_VECS(output.up_biases)[column];
     ROLLED for (uint r = LOCAL_ID >> shift; r < count; r += WG_SIZE >> shift) {
         ulong start = (ulong)output.rows[first + r] * output.stride;
         Vec four = sums[r][own];
         if (output.streams) four = mean_of_streams(output, sums[r] + own, fours, output.rows[first + r], column);
-        else if (output.part_bits) four = silu(four) * sums[r][own + fours];
+        else if (output.part_bits)
+            four = gated_unit(four + gate_bias, sums[r][own + fours] + up_bias, output.activation, false);
         if (output.floats) AS_VECS(output.floats + start)[column] = four;
         if (!output.halves && !output.interleaved) continue;
         HalfVec rounded = to_half(within_half(four));
@@ -79,13 +86,14 @@ INLINE void write_rows(Output output, local const LeavingRow *sums, uint first, 
 // routed job's rows are the groups from `first_groups[job]` on.
 // The matrix is 1, 2 or 4 `parts` of `tiles` tiles, and a work-group takes equally many tiles of each. With
 // `streams`, a part gives each stream's gates, and the result is the mean of the gated streams. Otherwise two parts
-// are gate and up, and the result is silu(gate * input) * (up * input).
+// are gate and up, and the result is activation(gate * input) * (up * input).
 // A matrix of one part may have several splits (split-K), none of them empty. Each sums a stretch of the blocks,
 // and leaves `floats` as [row][split][column], for `sum_splits` in rowwise.cl.
 WG_KERNEL void matmul(global float *restrict floats, global ushort *restrict halves,
                       global HalfVec *restrict interleaved, MATMUL_READS(uint4),
                       global const uint *restrict first_groups, global const HalfVec *restrict streams,
-                      MATMUL_NUMBERS, uint output_stride, uint dense_rows, uint parts) {
+                      GATING_POINTERS, MATMUL_NUMBERS, uint output_stride, uint dense_rows, uint parts,
+                      uint activation) {
     local struct {
         CodebookCopy codebook;  // first, so that a look-up has no offset to add
         union {
@@ -116,8 +124,9 @@ WG_KERNEL void matmul(global float *restrict floats, global ushort *restrict hal
     multiply_job(sums, space.buffers, operands, space.output_rows, job.count);
 
     floats += GRID(2) * tiles * TILE;
-    Output output = {floats,        halves, interleaved, space.output_rows, first_group,
-                     output_stride, tiles,  part_bits,   streams};
+    if (gate_biases) gate_biases += job.record->expert * tiles * TILE, up_biases += job.record->expert * tiles * TILE;
+    Output output = {floats, halves,    interleaved, space.output_rows, first_group, output_stride,
+                     tiles,  part_bits, streams,     gate_biases,       up_biases,   activation};
     EACH(quarter, 4, divide_up(job.count, QUARTER)) {
         wg_sync();
         hand_over(space.sums, sums, quarter, job.count);

@@ -2,7 +2,7 @@
 #pragma once
 
 typedef uint4 __attribute__((aligned(4))) LooseFour;
-typedef Word __attribute__((aligned(32))) LooseLine;
+typedef Word __attribute__((aligned(16))) LooseLine;
 
 // Four words of a row, beside the same four of the row four further on.
 INLINE uint8 two_rows(global const uint *words) {

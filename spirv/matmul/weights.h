@@ -4,7 +4,7 @@
 // or of a CPU vector, owns a row, every load is aligned and contiguous, and no sum crosses lanes.
 // A GPU's lane loads 16 bytes at once, so there a block's words go in fours, [four][row][4], while they
 // last. Grid types stay as they are, since a sub-block of theirs needs words of many fours.
-// A block whose size is no multiple of four has one lone fp16 field; those come first in the tile,
+// A block whose size is no multiple of four has one lone field, an fp16 or a byte; those come first in the tile,
 // as [block][row]. A tile takes exactly the bytes that its rows take in the file.
 //
 // TYPE names a decoder in types/. It defines BLOCK_SUBBLOCKS (32 weights each) and BLOCK_BYTES, and
@@ -24,6 +24,7 @@ typedef uint16 Word;
 typedef int16 Whole;
 typedef float16 Real;
 typedef ushort16 Short;
+typedef uchar16 Byte;
 #define CAST CONVERT
 #define CARD_LAYOUT CONSTANT(1, 0)  // the weights were packed for a GPU, whose bits the results must have
 #else
@@ -31,6 +32,7 @@ typedef uint Word;
 typedef int Whole;
 typedef float Real;
 typedef ushort Short;
+typedef uchar Byte;
 #define CAST(value, Type) ((Type)(value))
 #endif
 
@@ -38,7 +40,7 @@ typedef CODEBOOK_SPACE const uint *Codebook;
 
 typedef struct {
     global const uint *words;
-    global const ushort *lone;
+    global const uchar *lone;
     uint row, index;
     bool is_held;  // its words are in `held`: see `hold`
     const uint *held;
@@ -50,7 +52,10 @@ INLINE Word word(Block block, uint index);
 
 INLINE Real lone_half(Block block) {
     if (block.is_held) return from_half((Short)block.held[0]);
-    return from_half(*(global const Short *)(block.lone + block.row));
+    return from_half(((global const Short *)block.lone)[block.row]);
+}
+INLINE Word lone_byte(Block block) {
+    return block.is_held ? (Word)block.held[0] : CAST(((global const Byte *)block.lone)[block.row], Word);
 }
 INLINE Real low_half(Word w) { return from_half(CAST(w, Short)); }
 INLINE Real high_half(Word w) { return low_half(w >> 16); }
@@ -102,7 +107,7 @@ INLINE Word word(Block block, uint index) {
 #if !defined(WHOLE_TILE)
     return block.words[index * TILE + block.row];
 #elif defined(CPU)
-    typedef Word Loose __attribute__((aligned(32)));
+    typedef Word Loose __attribute__((aligned(16)));
     return *(global const Loose *)(block.words + index * TILE);
 #else
     return run_word(block.words + index * TILE);
@@ -116,7 +121,8 @@ typedef uint Held[1 + BLOCK_WORDS];
 
 // Reads a whole block at once, so that all its loads are in flight together.
 INLINE void hold(uint *held, Block block) {
-    if (BLOCK_BYTES % 4) held[0] = block.lone[block.row];
+    if (BLOCK_BYTES % 4 == 1) held[0] = block.lone[block.row];
+    if (BLOCK_BYTES % 4 == 2) held[0] = ((global const ushort *)block.lone)[block.row];
 #if defined(GRID_TYPE) && defined(WHOLE_TILE)
     UNROLL for (uint i = 0; i < BLOCK_WORDS / 4; i++) {
         uint4 four = run_words(block.words + 4 * i * TILE);
@@ -181,7 +187,7 @@ INLINE global const uchar *tile_of(global const uchar *matrix, uint tile, uint b
 
 INLINE Block block_of(global const uchar *tile, uint blocks, uint index, uint row) {
     global const uint *words = (global const uint *)(tile + blocks * (TILE * (BLOCK_BYTES % 4)));
-    global const ushort *lone = (global const ushort *)tile + index * TILE;
+    global const uchar *lone = tile + index * (TILE * (BLOCK_BYTES % 4));
     return (Block){words + index * (BLOCK_WORDS * TILE), lone, row, index};
 }
 

@@ -46,7 +46,7 @@ WG_KERNEL void recur(global float *restrict output, global float *state, DRAFT_W
     while (end < *live && rows[end].table == rows[first].table) end++;
 
     for (uint row = first; row < end; row++) {
-        global const float *q = qkv + row * stride + head % key_heads * SIZE, *k = q + key_heads * SIZE;
+        global const float *q = qkv + row * stride + key_head_of(head, key_heads) * SIZE, *k = q + key_heads * SIZE;
         global const float *v = qkv + row * stride + (2 * key_heads + head) * SIZE;
         float beta = beta_of(gates, gate_stride, row, head);
         float decay = exp(gamma_of(gates, rates, biases, gate_stride, gamma_start, row, head));
@@ -121,7 +121,7 @@ WG_KERNEL void prepare(global Steps *restrict steps, global const float *restric
     uint head = GRID(0), start = GRID(1) * STEPS;
     if (start >= *live) return;
     global Steps *out = steps + GRID(1) * GRID_SIZE(0) + head;
-    global const float *q = qkv + (ulong)start * stride + head % key_heads * SIZE, *k = q + key_heads * SIZE;
+    global const float *q = qkv + (ulong)start * stride + key_head_of(head, key_heads) * SIZE, *k = q + key_heads * SIZE;
     local float *sums = (local float *)running;
 
     for (uint i = LOCAL_ID; i < STEPS; i += WG_SIZE) {
@@ -185,7 +185,7 @@ WG_KERNEL void scan(global float *restrict output, global float *restrict state,
 
     for (uint start = 0; start < *live; start += STEPS) {
         global const Steps *in = steps + start / STEPS * GRID_SIZE(0) + head;
-        global const float *q = qkv + (ulong)start * stride + head % key_heads * SIZE;
+        global const float *q = qkv + (ulong)start * stride + key_head_of(head, key_heads) * SIZE;
         global const float *k = q + key_heads * SIZE;
         global const float *v = qkv + (ulong)start * stride + (2 * key_heads + head) * SIZE + column;
         global float *out = output + ((ulong)start * GRID_SIZE(0) + head) * SIZE + column;

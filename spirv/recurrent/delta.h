@@ -3,18 +3,30 @@
 //     S = exp(gamma) S;   S += k (beta (v - S^T k))^T;   output = S^T q / sqrt(SIZE)
 //
 // The columns of S never meet, so a state is [sequence][head][strip of 16 columns][key index][16]. A row of
-// `qkv` is the query heads, the key heads, then the value heads; value head h uses key head h % key_heads.
+// `qkv` is the query heads, the key heads, then the value heads.
 #pragma once
 #include "common/activations.h"
 #include "common/window.h"
 
 #define SIZE CONSTANT(0, 128)  // of every head
+// Value heads take the key heads in turn, or if this is not 0, so many neighbours share one. Their logits of beta
+// then lie together too, followed by theirs of gamma.
+#define KEY_RUN CONSTANT(1, 0)
 #define MAX_SIZE 256
 #define STRIP 16
 
 // `gates` has each row's logits of beta, and those of gamma from `gamma_start` on.
 #define GATE_POINTERS global const float *gates, global const float *rates, global const float *biases
 #define GATE_NUMBERS uint gate_stride, uint gamma_start
+
+INLINE uint key_head_of(uint head, uint key_heads) { return KEY_RUN ? head / LARGER(KEY_RUN, 1) : head % key_heads; }
+
+// Number `n` of the value heads that share a key head.
+INLINE uint value_head_of(uint key_head, uint n, uint key_heads) {
+    return KEY_RUN ? key_head * KEY_RUN + n : key_head + n * key_heads;
+}
+
+INLINE uint gate_column(uint head) { return head + head / LARGER(KEY_RUN, 1) * KEY_RUN; }
 
 INLINE float softplus(float x) {
     float e = exp(x);
@@ -23,11 +35,11 @@ INLINE float softplus(float x) {
 }
 
 INLINE float beta_of(global const float *gates, uint gate_stride, uint row, uint head) {
-    return sigmoid(gates[row * gate_stride + head]);
+    return sigmoid(gates[row * gate_stride + gate_column(head)]);
 }
 
 INLINE float gamma_of(GATE_POINTERS, GATE_NUMBERS, uint row, uint head) {
-    return rates[head] * softplus(gates[row * gate_stride + gamma_start + head] + biases[head]);
+    return rates[head] * softplus(gates[row * gate_stride + gamma_start + gate_column(head)] + biases[head]);
 }
 
 INLINE global float *strip_of(global float *state, Row row, uint entries, uint strip) {

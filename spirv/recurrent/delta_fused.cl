@@ -66,7 +66,8 @@ WG_KERNEL void advance(FORMS, global float *state, global float *ring, DRAFT_WRI
     ROLLED for (uint done = 0; done < count * PARTS * VECS; done += WG_SIZE) {
         uint line = (done + LOCAL_ID) / VECS, own = (done + LOCAL_ID) % VECS, part = line % PARTS;
         uint r = SMALLER(line / PARTS, count - 1), row = first + r, position = rows[row].position;
-        uint channel = (part == V ? 2 * key_heads + head : part * key_heads + head % key_heads) * VECS + own;
+        uint key_head = key_head_of(head, key_heads);
+        uint channel = (part * key_heads + (part == V ? head : key_head)) * VECS + own;
         global Vec *kept = AS_VECS(ring + ring_index(rows[row], 0, entries, length, width));
         global const Vec *earlier[MAX_TAPS];
         UNROLL for (uint back = 0; back < MAX_TAPS; back++) {
@@ -82,12 +83,12 @@ WG_KERNEL void advance(FORMS, global float *state, global float *ring, DRAFT_WRI
             Vec latest = earlier[0][channel];
             uint reached = SMALLER(taps, position + 1);
             prepared[r].parts[part][own] = convolved(earlier, tap_weights, width, taps, reached, channel);
-            if (part == V || head < key_heads) kept[channel] = latest;
+            if (part == V || head == value_head_of(key_head, 0, key_heads)) kept[channel] = latest;
         }
     }
     if (output_row < count) {
         uint row = first + output_row;
-        global const float *own_gates = gates + row * gate_stride + head;
+        global const float *own_gates = gates + row * gate_stride + gate_column(head);
         float2 logits = (float2)(own_gates[0], own_gates[gamma_start]);
         Vec z = CONST_VECS(output_gate + row * output_gate_stride)[head * VECS + output_vec];
         gain *= with_silu ? silu(z) : sigmoid(z);

@@ -11,7 +11,7 @@
 
 // Whether the inputs are fp16. If not, an operand is two pieces, its rounding to fp16 and what that left, and
 // three products give float32's accuracy.
-#define HALVES CONSTANT(1, 1)
+#define HALVES CONSTANT(2, 1)
 #define PIECES (HALVES ? 1 : 2)
 #define EACH_PIECE(piece) EACH(piece, 2, PIECES)
 
@@ -160,7 +160,8 @@ WG_KERNEL void prepare(global uint4 *restrict keys, global uint4 *restrict mixer
     // Of the values it has one column, as a lane of `scan` does.
     from.record = rows[start];
     from.row = start;
-    if (LOCAL_ID < SIZE) ROLLED for (uint head = GRID(0); head < heads; head += key_heads) {
+    if (LOCAL_ID < SIZE) ROLLED for (uint n = 0; n * key_heads < heads; n++) {
+        uint head = value_head_of(GRID(0), n, key_heads);
         Vec y[4];
         convolve_down(y, from, (2 * key_heads + head) * SIZE + LOCAL_ID, count);
         global uint4 *stored = values + ((ulong)(GRID(1) * heads + head) * SIZE + LOCAL_ID) * COLUMN_EIGHTS;
@@ -192,14 +193,14 @@ WG_KERNEL void prepare(global uint4 *restrict keys, global uint4 *restrict mixer
     }
 
     // A run takes a value head, and a lane one of its columns.
-    ROLLED for (uint first = GRID(0); first < heads; first += WG_SIZE / SIDE * key_heads) {
-        uint head = first + RUN * key_heads, own = start + RUN_LANE;
-        bool used = head < heads && own < count;
+    ROLLED for (uint first = 0; first * key_heads < heads; first += WG_SIZE / SIDE) {
+        uint head = value_head_of(GRID(0), first + RUN, key_heads), own = start + RUN_LANE;
+        bool has_head = (first + RUN) * key_heads < heads, used = has_head && own < count;
         beta[RUN][RUN_LANE] = used ? beta_of(gates, gate_stride, own, head) : 0;
         gamma[RUN][RUN_LANE] = used ? gamma_of(gates, rates, biases, gate_stride, gamma_start, own, head) : 0;
         wg_sync();
         ulong step = GRID(1) * heads + head;
-        if (head < heads)
+        if (has_head)
             solve_column(mixers + step * PIECES * MIXER_EIGHTS, fades + step * FADE_KINDS * STEPS, products,
                          beta[RUN], gamma[RUN], RUN_LANE);
         wg_sync();
@@ -228,7 +229,7 @@ INLINE uint item_in(uint group) { return (LOCAL_ID + zero_in(group)) % WG_SIZE; 
 INLINE void load_group(Load *load, global const uint4 *keys, global const uint4 *mixers, global const float *fades,
                        uint group, uint key_heads) {
     uint item = item_in(group), step = group * GRID_SIZE(0) + GRID(0);
-    keys += (group * key_heads + GRID(0) % key_heads) * PIECES * KEY_EIGHTS;
+    keys += (group * key_heads + key_head_of(GRID(0), key_heads)) * PIECES * KEY_EIGHTS;
     EACH_PIECE(piece) EACH_TURN(turn)
         load->keys[piece][turn] = keys[piece * KEY_EIGHTS + (turn * WG_SIZE + item) % KEY_EIGHTS];
     load->mixers = mixers[step * PIECES * MIXER_EIGHTS + item % (PIECES * MIXER_EIGHTS)];

@@ -22,7 +22,7 @@ typedef struct {
 INLINE Vec with_branch(Vec value, Branch b, uint row, uint stream, uint streams, uint i) {
     global const Vec *own = CONST_VECS(b.terms + (ulong)row * b.fan_in * b.term_stride) + i;
     float inject_logit = *(b.inject ? b.inject + row * b.inject_stride + stream : b.terms);
-    float shared_logit = *(b.shared ? b.shared_gate + row * b.gate_stride : b.terms);
+    float shared_logit = *(b.shared_gate ? b.shared_gate + row * b.gate_stride : b.terms);
     Vec sum = 0, common = *(b.shared ? CONST_VECS(b.shared + (ulong)row * b.term_stride) + i : own);
     if (!b.shares) sum = *own;
     else ROLLED for (uint first = 0; first < b.fan_in; first += IN_FLIGHT)
@@ -31,6 +31,6 @@ INLINE Vec with_branch(Vec value, Branch b, uint row, uint stream, uint streams,
             float share = b.shares[row * b.fan_in + term];
             sum = fma((Vec)(first + t < b.fan_in ? share : 0), own[term * (b.term_stride / VEC)], sum);
         }
-    if (b.shared) sum = fma((Vec)sigmoid(shared_logit), common, sum);
+    if (b.shared) sum = fma((Vec)(b.shared_gate ? sigmoid(shared_logit) : 1), common, sum);
     return fma((Vec)(b.inject ? b.gain * 2 * sigmoid(inject_logit / streams) : b.gain), sum, value);
 }

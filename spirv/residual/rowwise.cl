@@ -1,5 +1,6 @@
 // Operations on whole rows. Grid: (rows, work-groups per row). Widths count sub-blocks and strides floats.
 #include "common/activations.h"
+#include "common/gating.h"
 #include "common/interleaved.h"
 #include "branch.h"
 
@@ -43,21 +44,70 @@ WG_KERNEL void add(global float *target, BRANCH_POINTERS, global const uint *liv
         x[i] = with_branch(x[i], branch, GRID(0), GRID(2), GRID_SIZE(2), i);
 }
 
-// Writes silu(gain * gate) * up, of which either factor may be absent. Each row of the window has `fan_out`
-// here.
-WG_KERNEL void swiglu(FORMS, global const float *gate,
-                      global const float *up, global const uint *live, uint fan_out, uint subblocks,
-                      uint stride, float gain) {
+// Sets each row of the target to its branch's RMS norm, plus what it had if it `adds`, and all that times `*scale`,
+// if there is one. The branch may be the target itself. Grid: (rows).
+WG_KERNEL void norm_branch(global float *target, global const float *weights, global const float *scale,
+                           BRANCH_POINTERS, global const uint *live, uint subblocks, uint stride, uint adds,
+                           float epsilon, BRANCH_NUMBERS) {
+    local ReductionSpace space;
+    if (GRID(0) >= *live) return;
+    Branch branch = {terms, shares, shared, shared_gate, inject,
+                     fan_in, term_stride, gate_stride, inject_stride, gain};
+    global Vec *x = AS_VECS(target + (ulong)GRID(0) * stride);
+    Vec squares = 0;
+    for (uint i = LOCAL_ID; i < subblocks * (SUBBLOCK / VEC); i += WG_SIZE) {
+        Vec value = with_branch(0, branch, GRID(0), 0, 1, i);
+        squares = fma(value, value, squares);
+    }
+    float inverse = rsqrt(wg_sum(sum_of(squares), space) / (subblocks * SUBBLOCK) + epsilon);
+    for (uint i = LOCAL_ID; i < subblocks * (SUBBLOCK / VEC); i += WG_SIZE) {
+        Vec normed = with_branch(0, branch, GRID(0), 0, 1, i) * inverse * CONST_VECS(weights)[i];
+        x[i] = (adds ? x[i] + normed : normed) * (scale ? *scale : 1);
+    }
+}
+
+// Writes activation(gain * gate) * up, of which either factor may be absent. Each row of the window has `fan_out`
+// here. With biases, `ids` has each one's expert.
+WG_KERNEL void swiglu(FORMS, global const float *gate, global const float *up, GATING_POINTERS,
+                      global const uint *ids, global const uint *live, uint fan_out, uint subblocks, uint stride,
+                      uint activation, float gain) {
     if (GRID(0) >= *live * fan_out) return;
     ulong start = (ulong)GRID(0) * stride;
     EACH_SUBBLOCK(first, subblock, mine, subblocks, GRID(1), GRID_SIZE(1)) {
         Share y;
         EACH_PART(p) {
-            y.part[p] = gate ? repeatable_silu(gain * CONST_VECS(gate + start)[vec_of(subblock, p)]) : 1;
-            if (up) y.part[p] *= CONST_VECS(up + start)[vec_of(subblock, p)];
+            y.part[p] = up ? CONST_VECS(up + start)[vec_of(subblock, p)] : 1;
+            if (!gate) continue;
+            Vec own = gain * CONST_VECS(gate + start)[vec_of(subblock, p)];
+            if (gate_biases) {
+                uint at = vec_of(ids[GRID(0)] * subblocks + subblock, p);
+                own += CONST_VECS(gate_biases)[at], y.part[p] += CONST_VECS(up_biases)[at];
+            }
+            y.part[p] = gated_unit(own, y.part[p], activation, true);
         }
         store_subblock(floats, rounded, halves, GRID(0) * subblocks + subblock, mine, y);
     }
+}
+
+// Writes each row's sum of its `fan_in` shares times the rows of a table that its `ids` name.
+WG_KERNEL void mix_rows(global float *output, global const float *table, global const uint *ids,
+                        global const float *shares, global const uint *live, uint subblocks, uint fan_in) {
+    if (GRID(0) >= *live) return;
+    uint vecs = subblocks * (SUBBLOCK / VEC);
+    for (uint i = GRID(1) * WG_SIZE + LOCAL_ID; i < vecs; i += GRID_SIZE(1) * WG_SIZE) {
+        Vec sum = 0;
+        ROLLED for (uint pair = GRID(0) * fan_in; pair < (GRID(0) + 1) * fan_in; pair++)
+            sum = fma((Vec)shares[pair], CONST_VECS(table)[ids[pair] * vecs + i], sum);
+        AS_VECS(output)[(ulong)GRID(0) * vecs + i] = sum;
+    }
+}
+
+// Sets x to cap * tanh(x / cap), over the whole stride of each row.
+WG_KERNEL void soft_cap(global float *x, global const uint *live, uint stride, float cap) {
+    if (GRID(0) >= *live) return;
+    global Vec *row = AS_VECS(x + (ulong)GRID(0) * stride);
+    for (uint i = GRID(1) * WG_SIZE + LOCAL_ID; i < stride / VEC; i += GRID_SIZE(1) * WG_SIZE)
+        row[i] = cap - 2 * cap / (1 + exp(row[i] * (2 / cap)));
 }
 
 // Writes the mean over streams of sigmoid(gates) * input.
@@ -102,3 +152,7 @@ WG_KERNEL void sum_splits(global float *floats, global ushort *halves, global co
         if (halves) ((global HalfVec *)(halves + start))[i] = to_half(within_half(sum));
     }
 }
+
+EXPORT(SILU)
+EXPORT(GELU)
+EXPORT(CLAMPED_SILU)

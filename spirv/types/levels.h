@@ -1,4 +1,4 @@
-// IQ4: a nibble names one of sixteen levels. The build defines LEVELS, which has them as bytes, and CODEBOOK,
+// IQ4 and MXFP4: a nibble names one of sixteen levels. The build defines LEVELS, which has them as bytes, and CODEBOOK,
 // which has an entry for each pair of nibbles: see tools/kernels/codebooks.py.
 #pragma once
 #include "parts.h"

@@ -148,7 +148,7 @@ def _contents(programs: Programs, running: Sequence[Command]) -> Iterator[Copy]:
 
 def _vector(rng: np.random.Generator, vector: Vector) -> bytes:
     values = rng.normal(0, 0.5, vector.storage.nbytes // 4)
-    role = role_of(vector.tensor.name)
+    role = role_of(vector.storage.name)
     if role.endswith("norm"):
         values = np.ones_like(values)
     elif role == "ssm_a":  # a state that grew with each token would overflow

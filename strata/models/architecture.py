@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 from strata.models.attention import read_heads
@@ -9,6 +10,7 @@ from strata.models.description import AttentionSpec, ForwardContext, ModelDescri
 from strata.models.reader import ModelReader
 from strata.models.rope import read_rope, read_scaling
 from strata.models.vision import VisionTower
+from strata.ops.attention import Heads, RotaryEmbedding
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.rowwise import Branch
 from strata.ops.weights import Experts
@@ -29,6 +31,7 @@ class Architecture(ABC):
 
     residual_width: int  # floats per token that pass from layer to layer
     logit_gain = 1.0
+    rounds_yarn_ramp = True
     draft: "DraftLayer | None" = None
     tower: VisionTower | None = None  # every stage reads it, and the first runs it
 
@@ -40,21 +43,18 @@ class Architecture(ABC):
 
         self.vocab_size = reader.rows_of("token_embd.weight")
         self.trained_context = read_scaling(reader).context  # with rope scaling
-        # Our attention has no sliding window, so it is exact only in a context that is no longer.
-        self.sliding_window = reader.integer("attention.sliding_window", 0, least=0) or None
         self.layer_count = _count_trunk_layers(reader)
         self.width = reader.width("embedding_length")
         self.epsilon = reader.number("attention.layer_norm_rms_epsilon")
-        # What the file's keys say. An architecture may give any layer other heads or another rope.
-        self.heads = read_heads(reader, self.width)
-        self.rope = read_rope(reader, self.heads, adjacent=adjacent_rope)
+        self._adjacent_rope = adjacent_rope
 
         self.layers = reader.settings.layers or range(self.layer_count)  # those of this stage
         self.embeds = self.layers.start == 0
         self.answers = self.layers.stop == self.layer_count
 
         tied = not reader.has("output.weight")
-        last_stage_embeds = tied or reader.settings.draft is not None
+        draft, its_own = reader.settings.draft, f"blk.{self.layer_count}.nextn.embed_tokens.weight"
+        last_stage_embeds = tied or (draft is not None and its_own not in draft.tensors)
         embedding_reader = self._reader_for(held=self.embeds or (self.answers and last_stage_embeds))
         self.embedding = embedding_reader.matrix("token_embd.weight", self.width, self.vocab_size)
         self.output = self.embedding
@@ -73,6 +73,22 @@ class Architecture(ABC):
     @abstractmethod
     def logits(self, builder: ProgramBuilder, residual: Activations) -> Activations:
         """Turns the residual after the last layer into logits, which are yet to get `logit_gain`."""
+
+    @cached_property
+    def heads(self) -> Heads:
+        """What the file's keys say of all layers. An architecture may give any layer others instead."""
+        return read_heads(self._reader, self.width)
+
+    @cached_property
+    def rope(self) -> RotaryEmbedding:
+        """That of those heads."""
+        adjacent, rounds_ramp = self._adjacent_rope, self.rounds_yarn_ramp
+        return read_rope(self._reader, self.heads, adjacent=adjacent, rounds_ramp=rounds_ramp)
+
+    @property
+    def routed_layers_before(self) -> int:
+        """How many layers of earlier stages have experts."""
+        return sum(layer < self.layers.start for layer in self._other_stages.description.routers)
 
     @property
     def trunk_attention(self) -> list[AttentionSpec]:

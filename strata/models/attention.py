@@ -1,15 +1,25 @@
 """The attention block, which every architecture uses, with the indexer that makes a layer of it sparse."""
 
 from collections.abc import Sequence
+from typing import Literal
 
-from strata.models.description import AttentionSpec, ForwardContext, FullAttentionSpec, SparseAttentionSpec
+from strata.models.description import (
+    AttentionSpec,
+    ForwardContext,
+    FullAttentionSpec,
+    SlidingAttentionSpec,
+    SparseAttentionSpec,
+)
 from strata.models.reader import ModelReader
-from strata.ops.attention import Heads, RotaryEmbedding, Selection
+from strata.ops.attention import NARROW_HEAD, WIDE_HEAD, Heads, RotaryEmbedding, Selection
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.indexer import MAX_RATIO, IndexShape
 from strata.ops.matmul import project
 from strata.ops.records import MAX_HEAD_SIZE
-from strata.ops.rowwise import Branch, add_bias
+from strata.ops.rowwise import Branch, add_bias, set_normed
+from strata.ops.weights import Vector
+
+Norms = Literal["head", "whole"] | None  # what an RMS norm of Q and of K spans
 
 _RATIOS = "attention.compress_ratios"
 _TENSORS = ("q_proj", "k_proj", "q_norm", "k_norm")
@@ -67,6 +77,8 @@ def read_indexer(
         raise reader.refuse(
             f"Strata needs indexer keys of {rope.rotary_dim} to {MAX_HEAD_SIZE} values, not {size}"
         )
+    if heads.size > NARROW_HEAD:
+        raise reader.refuse(f"Strata's sparse attention takes heads of {NARROW_HEAD} values at most")
     shape = IndexShape(head_count, size, ratio, top_k // ratio)
     return Indexer(reader, width, SparseAttentionSpec(layer, heads, rope, shape))
 
@@ -90,23 +102,42 @@ def _lost_ratio(reader: ModelReader, layer: int, ratios: list[int]) -> int:
     )
 
 
-def read_heads(reader: ModelReader, width: int) -> Heads:
-    """Reads the number and the size of the attention heads from the file's keys."""
-    count = reader.integer("attention.head_count")
-    kv_count = reader.integer("attention.head_count_kv", count)
-    size = reader.width("attention.key_length", width // count)
+def read_heads(
+    reader: ModelReader, width: int, layer: int | None = None, suffix: str = "", gain: float | None = None
+) -> Heads:
+    """Reads the number and the size of the attention heads, of all layers or of one.
+
+    `suffix` ends the keys of their size. `gain` is the scores' if the file has none, and 1 / sqrt(size) is
+    not.
+    """
+    count = reader.integer("attention.head_count", layer=layer)
+    kv_count = reader.integer("attention.head_count_kv", count, layer=layer)
+    size = reader.width(f"attention.key_length{suffix}", width // count)
     if count % kv_count:
         raise reader.refuse(f"its {count} heads cannot share {kv_count} KV heads")
-    if size > MAX_HEAD_SIZE or reader.integer("attention.value_length", size) != size:
-        raise reader.refuse(f"Strata needs keys and values of one size, {MAX_HEAD_SIZE} at most")
-    return Heads(count, kv_count, size, reader.number("attention.scale", size**-0.5))
+    if size > WIDE_HEAD or reader.integer(f"attention.value_length{suffix}", size) != size:
+        raise reader.refuse(f"Strata needs keys and values of one size, {WIDE_HEAD} at most")
+    if size > NARROW_HEAD and size % 64:
+        raise reader.refuse(f"Strata needs a head of over {NARROW_HEAD} values to have a multiple of 64")
+    return Heads(count, kv_count, size, reader.number("attention.scale", gain or size**-0.5))
+
+
+def read_windows(reader: ModelReader, layers: int, period: int | None = None) -> list[int]:
+    """Returns each layer's sliding window, or 0. Of each `period` layers, all but the last have one."""
+    window, key = reader.integer("attention.sliding_window"), "attention.sliding_window_pattern"
+    if reader.is_list(key):
+        return [window if slides else 0 for slides in reader.integers(key, at_least=layers)]
+    period = reader.integer(key, period, least=0)
+    return [0 if period and layer % period == period - 1 else window for layer in range(layers)]
 
 
 class Attention:
     """One layer's grouped-query attention, with biases wherever the file has them.
 
-    If `normed`, each head of Q and K has an RMS norm. If `gated`, each head of Q is followed by a gate for
-    its result. If `indexed`, the file may give the layer an indexer, which makes it sparse.
+    If `gated`, each head of Q is followed by a gate for its result. If `indexed`, the file may give the layer
+    an indexer, which makes it sparse. With `norms_values`, each head of V has an RMS norm without weights,
+    and a file without V's projection uses K's. With `sinks`, each head has a score that takes weight from
+    all.
     """
 
     def __init__(
@@ -117,44 +148,62 @@ class Attention:
         heads: Heads,
         rope: RotaryEmbedding,
         *,
-        normed: bool,
+        norms: Norms = None,
+        norms_values: bool = False,
         gated: bool = False,
         indexed: bool = False,
+        window: int = 0,
+        sinks: bool = False,
     ) -> None:
         name = f"blk.{layer}.attn_"
         inner, kv = heads.count * heads.size, heads.kv_count * heads.size
         rows = {"q": 2 * inner if gated else inner, "k": kv, "v": kv}
-        parts = {f"{name}{part}.weight": count for part, count in rows.items()}
+        if norms_values and not (reader.has(f"{name}v.weight") or reader.has(f"{name}qkv.weight")):
+            del rows["v"]
+        weights, biases = (
+            {f"{name}{part}.{kind}": count for part, count in rows.items()} for kind in ("weight", "bias")
+        )
         self._epsilon = reader.number("attention.layer_norm_rms_epsilon")
         self._gated = gated
         self._indexer = read_indexer(reader, layer, width, heads, rope) if indexed else None
-        self._input = reader.stack(f"{name}qkv", reader.slabs(f"{name}qkv.weight", parts, width))
-        self._biases = [reader.optional_vector(f"{name}{part}.bias", count) for part, count in rows.items()]
+        self._input = reader.stack(f"{name}qkv", reader.slabs(f"{name}qkv.weight", weights, width))
+        self._bias = reader.optional_vectors(f"{name}qkv.bias", biases)
         self._output = reader.matrix(f"{name}output.weight", inner, width)
         self._output_bias = reader.optional_vector(f"{name}output.bias", width)
-        self._norms = None
-        if normed:
+        self._sinks = reader.vector(f"{name}sinks.weight", heads.count) if sinks else None
+
+        self._norms_values = norms_values
+        self._head_norms: tuple[Vector, Vector] | None = None
+        self._whole_norms: list[Vector] = []
+        if norms == "head":
             q_norm, k_norm = (reader.vector(f"{name}{part}_norm.weight", heads.size) for part in "qk")
-            self._norms = q_norm, k_norm
-        self._cache: AttentionSpec = reader.declare(
-            self._indexer.cache if self._indexer else FullAttentionSpec(layer, heads, rope)
-        )
+            self._head_norms = q_norm, k_norm
+        elif norms == "whole":
+            self._whole_norms = [reader.vector(f"{name}{part}_norm.weight", rows[part]) for part in "qk"]
+
+        cache: AttentionSpec = FullAttentionSpec(layer, heads, rope)
+        if window:
+            cache = SlidingAttentionSpec(layer, heads, rope, window)
+        self._cache = reader.declare(self._indexer.cache if self._indexer else cache)
 
     def store(
         self, builder: ProgramBuilder, x: Activations, forward: ForwardContext
     ) -> tuple[Activations, Activations]:
         """Caches the rows' keys and values. Returns their queries, and Q's projection with its gates."""
-        qkv = project(builder, x, self._input)
-        for part, bias in zip(qkv, self._biases, strict=True):
-            add_bias(builder, part, bias)
-        return forward.store_kv(self._cache, qkv, self._norms, self._epsilon), qkv[0]
+        q, k, *own_v = parts = project(builder, x, self._input)
+        add_bias(builder, q.columns(0, sum(part.width for part in parts)), self._bias)
+        for part, weights in zip(parts, self._whole_norms, strict=False):
+            set_normed(builder, part, Branch(part), weights, self._epsilon)
+        qkv = q, k, own_v[0] if own_v else k
+        norms, epsilon = self._head_norms, self._epsilon
+        return forward.store_kv(self._cache, qkv, norms, epsilon, norms_values=self._norms_values), q
 
     def __call__(self, builder: ProgramBuilder, x: Activations, forward: ForwardContext) -> Branch:
         # The indexer's matmul comes first, so that it runs beside the one for Q, K and V.
         for_indexer = project(builder, x, self._indexer.input) if self._indexer else []
         queries, q = self.store(builder, x, forward)
         selection = self._indexer(for_indexer, forward) if self._indexer else None
-        attended = forward.attend(self._cache, queries, selection, q if self._gated else None)
+        attended = forward.attend(self._cache, queries, selection, q if self._gated else None, self._sinks)
         (y,) = project(builder, attended, self._output)
         add_bias(builder, y, self._output_bias)
         return Branch(y)

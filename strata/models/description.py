@@ -1,8 +1,8 @@
 """What a model tells the worker about itself: the weights to load, and what each layer caches.
 
 A layer declares its cache as a spec, which is plain data, and reaches it through a `ForwardContext`. The
-worker's `DeviceCacheManager` gives the specs their memory. A new kind of cache, such as a sliding window's,
-is another spec here and another case there.
+worker's `DeviceCacheManager` gives the specs their memory. A new kind of cache is another spec
+here and another case there.
 """
 
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from strata.ops.delta import Decay, DeltaHeads, GatedNorm
 from strata.ops.indexer import IndexShape
 from strata.ops.ngrams import NgramTable
 from strata.ops.program import Region
+from strata.ops.routing import Router
 from strata.ops.weights import Experts, Matrix, Vector
 
 # Specs compare by identity, since two layers of one shape still have a cache each.
@@ -27,6 +28,16 @@ class FullAttentionSpec:
     layer: int
     heads: Heads
     rope: RotaryEmbedding
+
+
+@dataclass(frozen=True, eq=False)
+class SlidingAttentionSpec:
+    """A token attends to the latest `window` positions, its own included, so a layer caches only those."""
+
+    layer: int
+    heads: Heads
+    rope: RotaryEmbedding
+    window: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +79,7 @@ class DraftInputSpec:
     norms_apart: bool  # whether each stream of the hidden state is normed by itself
 
 
-AttentionSpec = FullAttentionSpec | SparseAttentionSpec  # these grow with a sequence
+AttentionSpec = FullAttentionSpec | SlidingAttentionSpec | SparseAttentionSpec
 RecurrentSpec = ConvolutionSpec | DeltaNetSpec | DraftInputSpec  # these have one size for each sequence
 CacheSpec = AttentionSpec | RecurrentSpec
 
@@ -81,7 +92,7 @@ class ModelDescription:
     vectors: list[Vector] = field(default_factory=list)
     experts: list[Experts] = field(default_factory=list)  # by layer, so a draft layer's come last
     chosen: int = 0  # the experts that a token takes in each layer
-    routers: dict[int, Matrix] = field(default_factory=dict)  # by layer; the first slab scores the experts
+    routers: dict[int, Router] = field(default_factory=dict)  # by layer
     ngrams: NgramTable | None = None
     caches: list[CacheSpec] = field(default_factory=list)
 
@@ -103,6 +114,8 @@ class ForwardContext(Protocol):
         qkv: Sequence[Activations],
         norms: tuple[Vector, Vector] | None,
         epsilon: float,
+        *,
+        norms_values: bool,
     ) -> Activations:
         """Norms and rotates each head of Q and K, caches K and V, and returns the queries."""
 
@@ -122,6 +135,7 @@ class ForwardContext(Protocol):
         queries: Activations,
         selection: Selection | None,
         gates: Activations | None,
+        sinks: Vector | None,
     ) -> Activations:
         """Attends over the selection, or else the whole cache. `gates` is Q's projection, if it has gates."""
 

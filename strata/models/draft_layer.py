@@ -1,6 +1,7 @@
 """The base class of the draft layers (MTP) of all architectures."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from strata.models.architecture import Architecture
 from strata.models.attention import Attention
@@ -10,6 +11,8 @@ from strata.ops.builder import Activations, ProgramBuilder, given
 from strata.ops.matmul import embed, project
 from strata.ops.records import TILE, round_up
 from strata.ops.shortlist import Shortlist
+
+AttentionReader = Callable[[Architecture, ModelReader, int], Attention]  # of the layer with that number
 
 _VOCABULARY_KEY = "nextn.draft_vocabulary"
 _SHORTLIST = 65_536  # tokens. A guess spends most of its time on the head, which so many serve nearly as well
@@ -22,7 +25,9 @@ class DraftLayer(ABC):
     depends on the tokens up to p alone, as the model's own does, and is kept in the same way.
     """
 
-    def __init__(self, model: Architecture, reader: ModelReader, hidden_width: int) -> None:
+    def __init__(
+        self, model: Architecture, reader: ModelReader, hidden_width: int, attention: AttentionReader
+    ) -> None:
         width = model.width
         self.number = model.layer_count
         self._name = name = f"blk.{self.number}.nextn."
@@ -35,9 +40,7 @@ class DraftLayer(ABC):
         self._input = reader.declare(
             DraftInputSpec(matrix, norms, model.epsilon, reader.settings.draft_norms_apart)
         )
-        self._attention = Attention(
-            reader, self.number, width, model.heads, model.rope, normed=True, gated=True
-        )
+        self._attention = attention(model, reader, self.number)
         self._embedding, self._output = model.embedding, model.output
         if reader.has(own := f"{name}embed_tokens.weight"):
             self._embedding = reader.matrix(own, width, model.vocab_size)

@@ -11,6 +11,8 @@ from strata.models.transformer import Gains, Transformer
 
 
 def build(reader: ModelReader) -> Transformer:
+    if not reader.flag("rope.scaling.finetuned", True):  # which is how llama.cpp's Granite files say so
+        raise reader.refuse("it has no rope")
     gains = Gains(
         embedding=reader.number("embedding_scale", 1.0),
         branch=reader.number("residual_scale", 1.0),

@@ -7,7 +7,7 @@ embedding.
 from dataclasses import dataclass, replace
 
 from strata.models.architecture import Architecture, TokenMixer
-from strata.models.delta_net import Gate, hybrid_mixer
+from strata.models.delta_net import Gate, gated_attention, hybrid_mixer
 from strata.models.description import ForwardContext
 from strata.models.draft_layer import DraftLayer
 from strata.models.feed_forward import Mixture
@@ -100,11 +100,13 @@ class _Qwen4ExpDraft(DraftLayer):
     """The draft layer of Flash-Next. Its hidden state is the residual itself."""
 
     def __init__(self, model: Architecture, reader: ModelReader, streams: int) -> None:
-        super().__init__(model, reader, streams * model.width)
+        super().__init__(model, reader, streams * model.width, gated_attention)
         layer, width = self.number, model.width
         self._mixer_connection = _read_hyper_connection(reader, f"blk.{layer}.hc_attn", width, streams)
         self._experts_connection = _read_hyper_connection(reader, f"blk.{layer}.hc_ffn", width, streams)
-        self._experts = Mixture(reader, layer, width, reader.width("expert_feed_forward_length"), shared=True)
+        self._experts = Mixture(
+            reader, layer, width, reader.width("expert_feed_forward_length"), shared="gated"
+        )
         head = f"{self._name}hc_head"
         head = head if reader.has(f"{head}_norm.weight") else "output_hc"  # as older files have it
         self._output_connection = _read_hyper_connection(reader, head, width, streams, injects=False)
@@ -141,7 +143,7 @@ class Qwen4Exp(Architecture):
                 _read_hyper_connection(reader, f"blk.{layer}.hc_attn", width, streams),
                 hybrid_mixer(self, reader, layer, gate=DELTA_GATE, indexed=True),
                 _read_hyper_connection(reader, f"blk.{layer}.hc_ffn", width, streams),
-                Mixture(reader, layer, width, hidden, shared=True),
+                Mixture(reader, layer, width, hidden, shared="gated"),
             )
         )
         self._output_connection = _read_hyper_connection(

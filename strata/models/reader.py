@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -13,7 +13,7 @@ from strata.models.description import CacheSpec, ConvolutionSpec, ModelDescripti
 from strata.ops.catalogue import WEIGHT_TYPES
 from strata.ops.convolution import MAX_TAPS
 from strata.ops.records import MAX_EXPERTS, SUBBLOCK
-from strata.ops.weights import Experts, Matrix, Slab, Vector
+from strata.ops.weights import Activation, Experts, Matrix, Slab, Vector
 from strata.weights.gguf_files.model_file import ModelFile, Tensor, read_floats
 
 _FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -52,15 +52,17 @@ class ModelReader:
         settings: Settings,
         description: ModelDescription,
         unclaimed: dict[str, Tensor] | None = None,  # by default, all of the file's tensors
+        asked: set[str] | None = None,  # the keys that have been asked for
     ) -> None:
         self.file = file
         self.settings = settings
         self.description = description
         self._unclaimed = dict(file.tensors) if unclaimed is None else unclaimed
+        self._asked = set() if asked is None else asked
 
     def into(self, description: ModelDescription) -> "ModelReader":
         """Returns a reader that shares this one's claims, but adds to another description."""
-        return ModelReader(self.file, self.settings, description, self._unclaimed)
+        return ModelReader(self.file, self.settings, description, self._unclaimed, self._asked)
 
     def for_draft_layer(self, file: ModelFile, layer: int) -> "ModelReader":
         """Returns a reader of that layer of `file`, which adds to this one's description."""
@@ -83,9 +85,14 @@ class ModelReader:
         """Returns the error to raise for a file that Strata cannot run."""
         return ModelError(f"{self.file.path}: {problem}; {remedy}")
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        """Reads a whole number, of which kernels take 32 bits."""
-        value = self.file.integer(self._key(key), default)
+    def integer(
+        self, key: str, default: int | None = None, *, least: int = 1, layer: int | None = None
+    ) -> int:
+        """Reads a whole number, of which kernels take 32 bits. For a `layer`, the key may list each one's."""
+        if layer is not None and self.is_list(key):
+            value = self.integers(key, at_least=layer + 1)[layer]
+        else:
+            value = self.file.integer(self._key(key), default)
         if not least <= value <= _MAX_INTEGER:
             raise self.refuse(f"{self._key(key)} is {value}, and must be from {least} to {_MAX_INTEGER}")
         return value
@@ -100,9 +107,9 @@ class ModelReader:
             raise self.refuse(f"{self._key(key)} must be a list of {at_least} or more whole numbers")
         return [int(value) for value in values]
 
-    def width(self, key: str, default: int | None = None) -> int:
+    def width(self, key: str, default: int | None = None, *, layer: int | None = None) -> int:
         """Reads the length of a row of activations, which kernels take in whole sub-blocks."""
-        value = self.integer(key, default)
+        value = self.integer(key, default, layer=layer)
         if value % SUBBLOCK:
             raise self.refuse(f"{self._key(key)} is {value}, and Strata needs a multiple of {SUBBLOCK}")
         return value
@@ -114,6 +121,26 @@ class ModelReader:
             bounds = f"from {1 / _MAX_NUMBER:g} to {_MAX_NUMBER:g}"
             raise self.refuse(f"{self._key(key)} is {value or 0:g}, and must be positive, {bounds}")
         return value
+
+    def optional_number(self, key: str) -> float | None:
+        """Reads a positive number, or None if it is absent or 0."""
+        return self.number(key) if self.file.number(self._key(key), 0) else None
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.file.flag(self._key(key), default)
+
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.file.metadata.get(self._key(key)), np.ndarray)
+
+    def unread_keys(self) -> dict[str, Any]:
+        """Returns the architecture's keys that nothing has asked for, with their values."""
+        prefix = f"{self.file.architecture}."
+        own = {
+            key.removeprefix(prefix): value
+            for key, value in self.file.metadata.items()
+            if key.startswith(prefix)
+        }
+        return {key: value for key, value in own.items() if key not in self._asked}
 
     def text(self, key: str, default: str) -> str:
         return self.file.label(self._key(key), default)
@@ -165,6 +192,15 @@ class ModelReader:
     def optional_vector(self, name: str, length: int) -> Vector | None:
         return self.vector(name, length) if self.has(name) else None
 
+    def optional_vectors(self, merged: str, parts: dict[str, int]) -> Vector | None:
+        """Claims any vectors of `parts`' names and lengths as one. The file may have them as `merged`."""
+        if self.has(merged) or not any(map(self.has, parts)):
+            return self.optional_vector(merged, sum(parts.values()))
+        first, *others = (self._claim(name, (length,), _FLOAT_TYPES) for name, length in parts.items())
+        vector = Vector(first, sum(parts.values()), following=others)
+        self.description.vectors.append(vector)
+        return vector
+
     def convolution(self, name: str, taps_key: str, width: int, dilation: int = 1) -> ConvolutionSpec:
         """Claims a convolution's weights. Its block still has to `declare` the spec."""
         taps = self.integer(taps_key)
@@ -178,14 +214,17 @@ class ModelReader:
         """Claims and reads a small tensor that only the host needs."""
         return read_floats(self._claim(name, (length,), _FLOAT_TYPES))
 
-    def routed(self, layer: int, width: int, hidden: int, count: int) -> Experts:
-        """Claims a layer's routed experts."""
+    def routed(self, layer: int, width: int, hidden: int, count: int, activation: Activation) -> Experts:
+        """Claims a layer's routed experts, with their biases if they have any."""
         if count > MAX_EXPERTS:
             raise self.refuse(f"it has {count} experts in a layer, and Strata takes {MAX_EXPERTS}")
         parts = {f"blk.{layer}.ffn_{part}_exps.weight": hidden for part in ("gate", "up")}
         gate, up = self.slabs(f"blk.{layer}.ffn_gate_up_exps.weight", parts, width, count)
         down = self.slab(f"blk.{layer}.ffn_down_exps.weight", hidden, width, count)
-        experts = Experts(layer, count, gate, up, down)
+        lengths = {"gate": hidden, "up": hidden, "down": width}
+        shapes = {f"blk.{layer}.ffn_{part}_exps.bias": (length, count) for part, length in lengths.items()}
+        biases = [self.vector(name, *shape) for name, shape in shapes.items() if any(map(self.has, shapes))]
+        experts = Experts(layer, count, gate, up, down, activation, biases)
         self.description.experts.append(experts)
         return experts
 
@@ -209,6 +248,7 @@ class ModelReader:
             raise ModelError(f"{tensor.path}: Strata has no use for its tensor {name!r}; {remedy}")
 
     def _key(self, key: str) -> str:
+        self._asked.add(key)
         return f"{self.file.architecture}.{key}"
 
     def _find(self, name: str) -> Tensor:

@@ -3,9 +3,22 @@
 from collections.abc import Callable, Mapping
 
 from strata._errors import ModelError, OptionError
-from strata.models import granitemoe, llama, qwen3, qwen4exp, qwen35
+from strata.models import (
+    gemma4,
+    glm4moe,
+    gpt_oss,
+    granitemoe,
+    llama,
+    minimax_m2,
+    qwen2,
+    qwen3,
+    qwen3next,
+    qwen4exp,
+    qwen35,
+)
 from strata.models.architecture import Architecture
 from strata.models.description import ModelDescription
+from strata.models.keys import check_all_read
 from strata.models.reader import ModelReader, Settings
 from strata.models.vision import VisionTower
 from strata.weights.gguf_files.model_file import ModelFile
@@ -14,15 +27,21 @@ Builder = Callable[[ModelReader], Architecture]
 
 # By the file's `general.architecture`.
 BUILDERS: dict[str, Builder] = {
+    "gemma4": gemma4.Gemma4,
+    "glm4moe": glm4moe.build,
+    "gpt-oss": gpt_oss.build,
     "granitemoe": granitemoe.build,
     "llama": llama.build,
+    "minimax-m2": minimax_m2.build,
+    "qwen2": qwen2.build,
     "qwen3": qwen3.build_dense,
     "qwen3moe": qwen3.build_routed,
+    "qwen3next": qwen3next.build,
     "qwen35": qwen35.build_dense,
     "qwen35moe": qwen35.build_routed,
     "qwen4exp": qwen4exp.Qwen4Exp,
 }
-_DRAFTING = ("qwen35", "qwen35moe", "qwen4exp")  # those that can have a draft layer
+_DRAFTING = ("glm4moe", "qwen3next", "qwen35", "qwen35moe", "qwen4exp")  # those that can have a draft layer
 
 
 def describe(
@@ -37,6 +56,7 @@ def describe(
         raise OptionError(f"a {file.architecture} model can have no draft layer; leave it out")
     architecture = builders[file.architecture](reader)
     reader.check_all_claimed()
+    check_all_read(reader)
     if mmproj := reader.settings.mmproj:
         architecture.tower = VisionTower(mmproj, file, architecture.width, reader.settings)
     return architecture

@@ -25,31 +25,32 @@ class Scaling:
     fast: float
     slow: float
 
-    def divisors(self, base: float, rotary_dim: int) -> list[float]:
-        """Returns what each pair's frequency is divided by."""
+    def divisors(self, base: float, rotary_dim: int, rounds_ramp: bool = True) -> list[float]:
+        """Returns what each pair's frequency is divided by. YaRN's ramp usually ends at whole pairs."""
         if self.kind != "yarn":
             return [self.factor] * (rotary_dim // 2)
 
         def pair_at(turns: float) -> float:
             return rotary_dim * math.log(self.original / (math.tau * turns)) / (2 * math.log(base))
 
-        low, high = max(0, math.floor(pair_at(self.fast))), min(rotary_dim - 1, math.ceil(pair_at(self.slow)))
+        low, high = pair_at(self.fast), pair_at(self.slow)
+        if rounds_ramp:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, rotary_dim - 1)
         ramp = (min(max((pair - low) / (high - low or 0.001), 0), 1) for pair in range(rotary_dim // 2))
         return [1 / (1 - share + share / self.factor) for share in ramp]
 
 
-def read_rope(reader: ModelReader, heads: Heads, *, adjacent: bool) -> RotaryEmbedding:
-    """Reads the rope that the file's keys describe. If `adjacent`, neighbours in a head rotate together."""
-    rotary_dim = reader.width("rope.dimension_count", heads.size)
-    if rotary_dim > heads.size:
-        raise reader.refuse(f"it rotates {rotary_dim} values of a head of {heads.size}")
-    base = reader.number("rope.freq_base", 10000.0)
-    if base <= 1:
-        raise reader.refuse(f"its rope base is {base}, and must exceed 1")
-    scaling = read_scaling(reader)
-    frequencies = [
-        base ** (-2 * pair / rotary_dim) / by for pair, by in enumerate(scaling.divisors(base, rotary_dim))
-    ]
+def read_rope(
+    reader: ModelReader, heads: Heads, *, adjacent: bool, rounds_ramp: bool = True
+) -> RotaryEmbedding:
+    """Reads the rope that the file's keys describe. If `adjacent`, neighbours in a head rotate together.
+
+    `rounds_ramp` is about YaRN, for a file that does not say.
+    """
+    (base, rotary_dim), scaling = _read_base(reader, heads), read_scaling(reader)
+    slowing = scaling.divisors(base, rotary_dim, reader.flag(f"{_PREFIX}yarn_truncate", rounds_ramp))
+    frequencies = [base ** (-2 * pair / rotary_dim) / by for pair, by in enumerate(slowing)]
     if reader.has("rope_freqs.weight"):
         divisors = reader.values("rope_freqs.weight", rotary_dim // 2).tolist()
         if not all(0 < divisor < math.inf for divisor in divisors):
@@ -59,6 +60,25 @@ def read_rope(reader: ModelReader, heads: Heads, *, adjacent: bool) -> RotaryEmb
     has_axes = reader.settings.mmproj is not None and PROJECTORS.get(reader.file.architecture) == QWEN
     image_pairs = reader.integers("rope.dimension_sections", at_least=3)[1:3] if has_axes else (0, 0)
     return RotaryEmbedding(frequencies, adjacent=adjacent, gain=scaling.gain, image_pairs=image_pairs)
+
+
+def read_sliding_rope(reader: ModelReader, heads: Heads) -> RotaryEmbedding:
+    """Reads the rope that a file may give its layers with a sliding window. Those need no scaling."""
+    base, rotary_dim = _read_base(reader, heads, "_swa")
+    return RotaryEmbedding(
+        [base ** (-2 * pair / rotary_dim) for pair in range(rotary_dim // 2)], adjacent=False
+    )
+
+
+def _read_base(reader: ModelReader, heads: Heads, suffix: str = "") -> tuple[float, int]:
+    """Returns the base of the frequencies, and how many of a head's values rotate."""
+    rotary_dim = reader.width(f"rope.dimension_count{suffix}", heads.size)
+    if rotary_dim > heads.size:
+        raise reader.refuse(f"it rotates {rotary_dim} values of a head of {heads.size}")
+    base = reader.number(f"rope.freq_base{suffix}", 10000.0)
+    if base <= 1:
+        raise reader.refuse(f"its rope base is {base}, and must exceed 1")
+    return base, rotary_dim
 
 
 def read_scaling(reader: ModelReader) -> Scaling:
@@ -76,9 +96,10 @@ def read_scaling(reader: ModelReader) -> Scaling:
             if reader.has_key(_PREFIX + key):
                 raise reader.refuse(f"Strata's YaRN has no {_PREFIX}{key}")
         gain = 1 + 0.1 * math.log(max(factor, 1))
+    filed_gain = reader.number(f"{_PREFIX}yarn_attn_factor", gain)
     if (kind, factor) == filed:
         context = max(context, trained)
-        gain = reader.number(f"{_PREFIX}yarn_attn_factor", gain) if kind == "yarn" else gain
+        gain = filed_gain if kind == "yarn" else gain
     gain *= reader.number(f"{_PREFIX}attn_factor", 1.0)
     fast = reader.number(f"{_PREFIX}yarn_beta_fast", 32)
     slow = reader.number(f"{_PREFIX}yarn_beta_slow", 1)
@@ -87,7 +108,7 @@ def read_scaling(reader: ModelReader) -> Scaling:
 
 def _filed(reader: ModelReader) -> tuple[str, float]:
     """Returns the method and the factor that the file names."""
-    factor = reader.number(f"{_PREFIX}factor", 1.0)
+    factor = reader.number(f"{_PREFIX}factor", reader.number("rope.scale_linear", 1.0))  # its older name
     kind = reader.text(f"{_PREFIX}type", "none" if factor == 1 else "linear")
     return kind, 1.0 if kind == "none" else factor
 

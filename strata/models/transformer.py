@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from strata.models.architecture import Architecture, TokenMixer
-from strata.models.attention import Attention
+from strata.models.attention import Attention, Norms
 from strata.models.description import ForwardContext
-from strata.models.draft_layer import DraftLayer
+from strata.models.draft_layer import AttentionReader, DraftLayer
 from strata.models.reader import ModelReader
 from strata.ops.builder import Activations, ProgramBuilder
 from strata.ops.matmul import embed, project
@@ -16,6 +16,9 @@ from strata.ops.rowwise import Branch, add, norm
 from strata.ops.weights import Vector
 
 FeedForwardBlock = Callable[[ProgramBuilder, Activations], Branch]
+BlockReader = Callable[
+    [ModelReader, int, int], FeedForwardBlock
+]  # from a layer's number and the model's width
 
 
 @dataclass(frozen=True)
@@ -36,29 +39,37 @@ class _TransformerLayer:
 
 
 def full_attention(
-    model: Architecture, reader: ModelReader, layer: int, *, normed: bool = False
+    model: Architecture, reader: ModelReader, layer: int, *, norms: Norms = None
 ) -> TokenMixer:
     """Reads a layer's attention, with the heads and the rope that the file's keys give."""
-    return Attention(reader, layer, model.width, model.heads, model.rope, normed=normed)
+    return Attention(reader, layer, model.width, model.heads, model.rope, norms=norms)
+
+
+def uniform_attention(
+    model: Architecture, reader: ModelReader, layer: int, *, norms: Norms = None
+) -> TokenMixer:
+    """The same for a model whose file may give every layer one sliding window, as Mistral's does."""
+    window = reader.integer("attention.sliding_window", 0, least=0)
+    return Attention(reader, layer, model.width, model.heads, model.rope, norms=norms, window=window)
 
 
 class Transformer(Architecture):
     """A stack of layers that each add a token mixer and then a feed-forward block to the residual.
 
-    `feed_forward` reads a layer's block from its number and the model's width, and `mixer` from its number.
-    `second_norm` names the tensor of the norm between the two. `draft` reads the draft layer.
+    `feed_forward` and `mixer` read a layer's two blocks, and `second_norm` names the tensor of the norm
+    between them. A model that may have a draft layer gives the `draft_attention` of that.
     """
 
     def __init__(
         self,
         reader: ModelReader,
-        feed_forward: Callable[[ModelReader, int, int], FeedForwardBlock],
+        feed_forward: BlockReader,
         mixer: Callable[[Architecture, ModelReader, int], TokenMixer] = full_attention,
         *,
         adjacent_rope: bool,
         second_norm: str = "ffn_norm",
         gains: Gains = Gains(),
-        draft: Callable[["Transformer", ModelReader], DraftLayer] | None = None,
+        draft_attention: AttentionReader | None = None,
     ) -> None:
         super().__init__(reader, adjacent_rope=adjacent_rope)
         self.residual_width = width = self.width
@@ -73,7 +84,8 @@ class Transformer(Architecture):
             )
         )
         self.output_norm = self._reader_for(held=self.answers).vector("output_norm.weight", width)
-        self.draft = self._read_draft(partial(draft, self)) if draft else None
+        if draft_attention:
+            self.draft = self._read_draft(partial(_Draft, self, draft_attention, feed_forward, second_norm))
 
     def embed(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:
         embed(builder, forward.rows, self.embedding, residual, self._gains.embedding, images=forward.images)
@@ -92,3 +104,38 @@ class Transformer(Architecture):
     def logits(self, builder: ProgramBuilder, residual: Activations) -> Activations:
         (logits,) = project(builder, norm(builder, residual, self.output_norm, self.epsilon), self.output)
         return logits
+
+
+class _Draft(DraftLayer):
+    """A transformer's draft layer. Its hidden state is the normed residual, which the output matrix reads."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        attention: AttentionReader,
+        block: BlockReader,
+        second_norm: str,
+        reader: ModelReader,
+    ) -> None:
+        super().__init__(model, reader, model.width, attention)
+        self._mixer_norm, self._feed_forward_norm = (
+            reader.vector(f"blk.{self.number}.{name}.weight", model.width)
+            for name in ("attn_norm", second_norm)
+        )
+        self._feed_forward = block(reader, self.number, model.width)
+        self._model_norm = model.output_norm
+        self._head_norm = reader.optional_vector(f"{self._name}shared_head_norm.weight", model.width)
+
+    def follow(self, builder: ProgramBuilder, forward: ForwardContext, residual: Activations) -> None:
+        epsilon = self._model.epsilon
+        hidden = norm(builder, residual, self._model_norm, epsilon)
+        x = norm(builder, self._enter(builder, forward, hidden), self._mixer_norm, epsilon)
+        self._attention.store(builder, x, forward)
+
+    def guess(self, builder: ProgramBuilder, forward: ForwardContext) -> Activations:
+        residual, epsilon = self._enter(builder, forward, None), self._model.epsilon
+        branch = self._attention(builder, norm(builder, residual, self._mixer_norm, epsilon), forward)
+        x = norm(builder, residual, self._feed_forward_norm, epsilon, branch)
+        branch = self._feed_forward(builder, x)
+        hidden = norm(builder, residual, self._head_norm or self._model_norm, epsilon, branch)
+        return self._leave(builder, forward, hidden, hidden)

@@ -18,8 +18,11 @@ from strata.ops.weights import Vector
 KV_BITS = {"fp16": (16, 16), "int8": (8, 8), "q4_0": (4, 4), "k8v4": (8, 4)}  # of a key and a value
 MOST_BANDS = 8  # of a chunk's rows. Each may need a command list in every layer
 
+NARROW_HEAD = exported("attention", "MAX_SIZE")  # the most values of a head, but for the sources called wide
+WIDE_HEAD = exported("attention_wide", "MAX_SIZE")
+
 _TILE_QUERIES = exported("attention", "TILE_QUERIES")
-_GPU_ROW_QUERIES = exported("attention", "MOST_QUERIES")
+_XMX_WEIGHT_GAIN = exported("attention_xmx", "WEIGHT_GAIN")
 _MAX_WIDE_SPLITS = exported("attention", "MAX_SPLITS")  # that merge_wide takes
 _CPU_DECODE_WORK_GROUPS = 16  # fixed, so that results do not depend on the number of threads
 _MAX_SPLITS = 32
@@ -39,6 +42,11 @@ class Heads:
     def group(self) -> int:
         """The query heads that share one KV head."""
         return self.count // self.kv_count
+
+    @property
+    def source(self) -> str:
+        """That of its plain kernels. The one for matrix engines adds `_xmx`."""
+        return "attention" if self.size <= NARROW_HEAD else "attention_wide"
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,7 @@ class Cache:
     def __init__(
         self, layer: int, heads: Heads, pages: int, kv_type: str = "fp16", kind: Kind = Kind.STATE
     ) -> None:
+        self.pages = pages
         self.bits = KV_BITS[kv_type]
         self.token_bytes = heads.kv_count * sum(_entry_bytes(heads.size, bits) for bits in self.bits)
         self.keys, self.values = (
@@ -126,8 +135,12 @@ class Cache:
 
 def _entry_bytes(size: int, bits: int) -> int:
     """Returns the bytes of one head's key or value, with the fp16 scales of a quantised one."""
-    scales = 0 if bits == 16 else size // (64 if bits == 8 and size % 64 == 0 else 32)
-    return size * bits // 8 + 2 * scales
+    return size * bits // 8 + (0 if bits == 16 else 2 * size // scale_run(size, bits))
+
+
+def scale_run(size: int, bits: int) -> int:
+    """Returns how many of a quantised head's values share a scale."""
+    return 64 if (bits == 8 or size > NARROW_HEAD) and size % 64 == 0 else 32
 
 
 def angles(builder: ProgramBuilder, metadata: AttentionMetadata, rope: RotaryEmbedding) -> Angles:
@@ -157,10 +170,12 @@ def rotate_and_store(
     cache: Cache,
     norms: tuple[Vector, Vector] | None = None,
     epsilon: float = 0.0,
+    *,
+    norms_values: bool = False,
 ) -> Activations:
     """Norms and rotates q and k per head, caches k and v, and returns the queries.
 
-    A head of q may be followed by its gate.
+    A head of q may be followed by its gate. `norms_values` norms each head of v too, without weights.
     """
     q, k, v = qkv
     queries = builder.new_rows("queries", heads.count * heads.size)
@@ -185,6 +200,7 @@ def rotate_and_store(
         size=heads.size,
         rotary_dim=angles.rope.rotary_dim,
         adjacent=angles.rope.adjacent,
+        norms_values=norms_values,
         epsilon=epsilon,
         query_gain=heads.gain,
         moved=builder.rows * (8 * queries.width + 4 * (k.width + v.width) + cache.token_bytes),
@@ -202,23 +218,35 @@ def attend(
     gated: Activations | None = None,
     *,
     context: int = 1,
+    window: int = 0,
+    sinks: Vector | None = None,
 ) -> Activations:
     """Computes softmax(q · k) · v over each row's selection, or else its own position and all before it.
 
     A row's cells are split among work-groups, and a last launch merges their sums, as in flash decoding.
     `gated` is the projection of q, if each head is followed there by a gate for its result. A prompt's rows
     go in bands, none of which is more than a submission's work at the end of the `context`.
+
+    With a `window`, a row sees only so many positions. `sinks` has one more score for each head's softmax.
     """
     ratio = selection.ratio if selection else 0
     kept = selection.kept if selection else 0
-    constants = {"SIZE": heads.size, "GROUP": heads.group, "RATIO": ratio, **cache.constants}
+    constants = {
+        "SIZE": heads.size,
+        "GROUP": heads.group,
+        "RATIO": ratio,
+        "WINDOW": window,
+        **cache.constants,
+    }
     border = _border(builder, selection)
     tiling = _tiling(builder, heads)
     wide = not (builder.target.cpu or builder.prompt)
-    splits = _wide_splits(builder, heads, selection, tiling) if wide else _splits(builder, heads, tiling)
+    splits = _wide_splits(builder, heads) if wide else _splits(builder, heads, tiling)
+    if window or (wide and selection):  # more would have no cells. A window starts within a page
+        splits = min(splits, divide_up(window + PAGE if window else (kept + 1) * ratio, tiling.stretch))
     sums = builder.scratch("attention sums", 4 * builder.rows * splits * queries.width)
     stats = builder.scratch("attention stats", 8 * builder.rows * splits * heads.count)
-    most_seen = kept * ratio if selection else _NO_BORDER
+    most_seen = kept * ratio if selection else window or _NO_BORDER
 
     def launch(name: str, *grid: int, **first: int) -> None:
         builder.launch(
@@ -244,10 +272,12 @@ def attend(
     if border:
         groups = divide_up(min(builder.rows, border) * heads.group, tiling.shared_queries)
         group_work = 2 * tiling.shared_queries * heads.kv_count * heads.size  # for each position
-        band = max(1, builder.target.submission_work // (group_work * min(context, border)))
+        band = max(
+            1, builder.target.submission_work // (group_work * min(context, border, window or context))
+        )
         # The plan keeps chunks so short that what the last band has beyond its share is never in use.
         for first, end in pairwise([*range(0, groups, band)[:MOST_BANDS], groups]):
-            if not selection:
+            if not (selection or window):
                 builder.commands.append(Band(min(band, end - first) * group_work))
             launch("attend_prompt", end - first, first_group=first)
     if border != _NO_BORDER:
@@ -255,12 +285,13 @@ def attend(
     y = builder.with_interleaved(builder.new_input("attended", queries.width))
     forms = y.forms if wide else y.forms | {"interleaved": y.interleaved_groups}
     builder.launch(
-        builder.target.kernel("attention", "merge_wide" if wide else "merge", **constants),
+        builder.target.kernel(heads.source, "merge_wide" if wide else "merge", **constants),
         [builder.rows, y.subblocks if wide else work_groups_per_row(builder, y.subblocks)],
         **forms,
         sums=sums,
         stats=stats,
         gates=gated.floats.skip(4 * heads.size) if gated else None,
+        sinks=sinks.storage.at() if sinks else None,
         rows=metadata.rows,
         live=builder.live,
         heads=heads.count,
@@ -270,6 +301,7 @@ def attend(
         shared_stretch=tiling.shared_stretch,
         stretch=tiling.stretch,
         gate_stride=gated.stride if gated else 0,
+        weight_gain=1 if tiling.source == heads.source else _XMX_WEIGHT_GAIN,
     )
     return y
 
@@ -286,13 +318,14 @@ def _border(builder: ProgramBuilder, selection: Selection | None) -> int:
 
 def _tiling(builder: ProgramBuilder, heads: Heads) -> _Tiling:
     """Chooses the source. A stretch depends on the head size, as STRETCH does in each source."""
+    plain, fast = heads.source, f"{heads.source}_xmx"
     if builder.target.cpu:
-        return _Tiling("attention", _TILE_QUERIES, PAGE, _TILE_QUERIES, PAGE)
+        return _Tiling(plain, _TILE_QUERIES, PAGE, _TILE_QUERIES, PAGE)
     padded = max(64, 1 << (heads.size - 1).bit_length())
-    if not (builder.prompt and builder.target.trusts("attention_xmx")):
-        return _Tiling("attention", _TILE_QUERIES, PAGE, _GPU_ROW_QUERIES, 8192 // padded)
-    tiles, stretch = (2, 32) if padded == 256 else (4, 64)
-    return _Tiling("attention_xmx", tiles * _TILE_QUERIES, stretch, _TILE_QUERIES, stretch)
+    if not (builder.prompt and builder.target.trusts(fast)):
+        return _Tiling(plain, _TILE_QUERIES, PAGE, exported(plain, "MOST_QUERIES"), 8192 // padded)
+    stretch = min(64, 8192 // padded)  # and a work-group has as many queries
+    return _Tiling(fast, stretch, stretch, _TILE_QUERIES, stretch)
 
 
 def _cache_traffic(
@@ -320,12 +353,9 @@ def _splits(builder: ProgramBuilder, heads: Heads, tiling: _Tiling) -> int:
     return min(_MAX_SPLITS, divide_up(wanted, heads.kv_count * tiles))
 
 
-def _wide_splits(builder: ProgramBuilder, heads: Heads, selection: Selection | None, tiling: _Tiling) -> int:
+def _wide_splits(builder: ProgramBuilder, heads: Heads) -> int:
     """Returns how many work-groups share a row's cells in a GPU's decode.
 
     Each compute unit gets two, so that one computes while the other waits for memory.
     """
-    splits = min(_MAX_WIDE_SPLITS, max(1, 2 * builder.target.units // heads.kv_count))
-    if not selection:
-        return splits
-    return min(splits, divide_up((selection.kept + 1) * selection.ratio, tiling.stretch))
+    return min(_MAX_WIDE_SPLITS, max(1, 2 * builder.target.units // heads.kv_count))

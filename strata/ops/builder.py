@@ -60,6 +60,7 @@ class Mixed(NamedTuple):
 
     x: Activations
     y: Activations
+    routed_by: Activations  # the router's input
 
 
 def given(values: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Region:

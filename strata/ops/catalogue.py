@@ -34,6 +34,7 @@ FACTORS: dict[str, tuple[int, ...]] = {
     "IQ3_S": (0,),
     "IQ4_NL": (0,),
     "IQ4_XS": (0,),
+    "MXFP4": (),  # its first byte is a power of two
 }
 WEIGHT_TYPES = tuple(FACTORS)
 # What pack.cl must know about a block.

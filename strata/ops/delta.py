@@ -34,6 +34,12 @@ class DeltaHeads:
     key_count: int
     count: int  # of value heads
     size: int  # of both
+    grouped: bool = False  # a key head's value heads are neighbours: see KEY_RUN in spirv/recurrent/delta.h
+
+    @property
+    def constants(self) -> dict[str, int]:
+        """The specialisation constants of its kernels."""
+        return {"SIZE": self.size, "KEY_RUN": self.count // self.key_count if self.grouped else 0}
 
     @property
     def width(self) -> int:
@@ -159,7 +165,7 @@ class DeltaRule:
         """Launches a decode window's convolution, recurrence and norm as one kernel."""
         heads, convolution, norm = self._heads, self._convolution, self._norm
         builder.launch(
-            builder.target.kernel("delta_fused", "advance", SIZE=heads.size),
+            builder.target.kernel("delta_fused", "advance", **heads.constants),
             [heads.count, builder.rows],
             **y.forms,
             **gates,
@@ -271,7 +277,7 @@ class DeltaRule:
         }
         prepared = sum(row_bytes.values())
         builder.launch(
-            builder.target.kernel("delta_tiled", "prepare", SIZE=heads.size, HALVES=halves),
+            builder.target.kernel("delta_tiled", "prepare", **heads.constants, HALVES=halves),
             [heads.key_count, groups],
             **common,
             **gates,
@@ -286,7 +292,7 @@ class DeltaRule:
         )
         convolution.keep(builder, metadata, qkv, halves=halves)
         builder.launch(
-            builder.target.kernel("delta_tiled", "scan", SIZE=heads.size, HALVES=halves),
+            builder.target.kernel("delta_tiled", "scan", **heads.constants, HALVES=halves),
             [heads.count],
             **common,
             **y.forms,
@@ -314,4 +320,4 @@ class DeltaRule:
         }
 
     def _kernel(self, builder: ProgramBuilder, name: str) -> KernelId:
-        return builder.target.kernel("delta", name, SIZE=self._heads.size)
+        return builder.target.kernel("delta", name, **self._heads.constants)

@@ -68,6 +68,12 @@ class Handover:
         self.marked_pairs = Storage("pairs of the CPU in a prompt", 4 * pairs, Kind.HOST)  # by the host
         # The CPU's own programs hold gate and up in float32, and their product in 8 bits.
         self.cpu_scratch_bytes = 5 * pairs * layers[0].gate_up.tiles * TILE
+        # The CPU's copies of the biases of gate and up.
+        self.biases = {
+            vector: Storage(f"{vector.storage.name} for the CPU", vector.storage.nbytes, Kind.HOST)
+            for experts in layers
+            for vector in experts.biases[:2]
+        }
         sizes = sorted({experts.slot_bytes for experts in layers})
         tables = {
             _table_name(rows, size): 4 * (rows * chosen + 1)
@@ -120,7 +126,8 @@ class Handover:
         """Returns the CPU's program for one layer, which computes the experts that `addresses` names."""
         builder = ProgramBuilder(target, rows, self._live)
         jobs = group(builder, self._ids, experts.count, self._chosen, self.addresses.at())
-        y = through_experts(builder, self.input, experts, jobs).floats
+        biases = [self.biases[vector].at() for vector in experts.biases[:2]]
+        y = through_experts(builder, self.input, experts, jobs, biases).floats
         *earlier, down = builder.commands
         assert isinstance(down, Launch)
         writes = tuple(self.results.at(0, y.nbytes) if region == y else region for region in down.writes)

@@ -14,7 +14,7 @@ from strata.ops.catalogue import Target, has_grid
 from strata.ops.manifest import Arguments, exported
 from strata.ops.program import KernelId, Region
 from strata.ops.records import GROUP_ROWS, JOB_ROWS, SUBBLOCK, TILE, divide_up
-from strata.ops.rowwise import mix_streams, sum_splits, swiglu
+from strata.ops.rowwise import SWIGLU, Gating, mix_streams, sum_splits, swiglu
 from strata.ops.weights import Matrix, Slab, SlabGroup, Stack
 
 FLOAT32_RESULTS = ("F16", "F32")  # the weight types whose results a prompt keeps in float32
@@ -40,6 +40,7 @@ class Jobs:
     rows: int  # that a record has room for
     slots: Region  # uint64 [experts]: each one's address, or 0
     chosen: int  # experts per row
+    ids: Region  # uint32 [rows][chosen]: each pair's expert
     first_groups: Region | None = None  # uint32 [count]: where each job's rows start, if they are interleaved
 
     @property
@@ -52,7 +53,7 @@ class PackShape(NamedTuple):
 
     rows: int
     blocks: int  # in a row
-    block_size: int  # in 16-bit units
+    block_bytes: int
     quirks: int
 
 
@@ -84,9 +85,14 @@ def project_routed(
 
 
 def project_gated(
-    builder: ProgramBuilder, x: Activations, gate_up: Stack, weights: Region | Jobs, following: int = 0
+    builder: ProgramBuilder,
+    x: Activations,
+    gate_up: Stack,
+    weights: Region | Jobs,
+    following: int = 0,
+    gating: Gating = SWIGLU,
 ) -> Activations:
-    """Computes silu(gate · x) * (up · x), in one launch where that is faster.
+    """Computes activation(gate · x) * (up · x), in one launch where that is faster.
 
     `weights` is a dense matrix's memory, or the jobs that lead to each expert's. The next matmul will read
     `following` bytes from behind the matrix, which a card may prefetch.
@@ -95,13 +101,13 @@ def project_gated(
     if builder.on_matrix_engines and not others and _splits(builder, run, weights) == 1:
         y = replace(builder.new_input("hidden", run.slab.rows, _fan_out(weights)), rounded=None)
         y = replace(y, interleaved=_new_interleaved(builder, y.width, weights))
-        _launch_on_engines(builder, x, y, run, weights, parts=2)
+        _launch_on_engines(builder, x, y, run, weights, parts=2, gating=gating)
         return y
     fuses = not builder.prompt and _fuses_gate(builder.target.card or builder.target, gate_up, weights)
     most_slices = _GPU_RUNS // _GATED_TILES if fuses else _GPU_RUNS
     if builder.target.cpu or not fuses:
         gate, up = _multiply(builder, x, gate_up.runs, weights, following, most_slices=most_slices)
-        return swiglu(builder, gate, up)
+        return swiglu(builder, gate, up, gating, weights.ids if isinstance(weights, Jobs) else None)
     y = builder.new_input("hidden", run.slab.rows, _fan_out(weights))
     slices = _slices(builder.target, run, weights, most_slices)
     rows, jobs = _jobs(builder, weights, y.subblocks)
@@ -110,6 +116,7 @@ def project_gated(
         [y.subblocks, jobs],
         **y.forms,
         **_weight_arguments(run, weights),
+        **gating.arguments,
         input=decode_form(x, run),
         live=builder.live,
         fan_out=y.fan_out // x.fan_out,
@@ -174,8 +181,8 @@ def pack_kernel(target: Target, *, many: bool = False) -> KernelId:
 
 
 def pack_shape(target: Target, slab: Slab) -> PackShape:
-    block_size = slab.packed_row_bytes // slab.blocks // 2
-    return PackShape(slab.rows, slab.blocks, block_size, target.packing_quirks(slab.type.name))
+    block_bytes = slab.packed_row_bytes // slab.blocks
+    return PackShape(slab.rows, slab.blocks, block_bytes, target.packing_quirks(slab.type.name))
 
 
 def job_rows(builder: ProgramBuilder) -> int:
@@ -277,6 +284,7 @@ def _launch_on_engines(
     parts: int = 1,
     streams: Region | None = None,
     splits: int = 1,
+    gating: Gating = SWIGLU,
 ) -> Activations:
     """Fills y on the matrix engines. Returns x with any form that was made for this, for the next to use.
 
@@ -315,6 +323,7 @@ def _launch_on_engines(
         dense_rows=rows,
         parts=parts,
         streams=streams,
+        **gating.arguments,
         moved=_weight_bytes(builder, run, weights) + builder.rows * row_bytes,
     )
     return x

@@ -11,7 +11,7 @@ _WORD = 16  # bytes
 _WORK_GROUP_BYTES = {"cpu": 1 << 20, "gpu": 32 << 10}
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """Where a copy reads or writes."""
 
     memory: Region
@@ -32,27 +32,33 @@ class Record:
         """Fills a record for each row from its entry of `places`, or puts it `back` there."""
         offset = 0
         for storage, nbytes in self._parts.items():
-            own, packed = _Side(storage.at(), places), _Side(records.skip(offset), None)
-            self._launch(builder, nbytes, *((own, packed) if back else (packed, own)))
+            own, packed = Side(storage.at(), places), Side(records.skip(offset), None)
+            target, source = (own, packed) if back else (packed, own)
+            copy_parts(builder, nbytes, target, source, self.nbytes)
             offset += nbytes
 
     def duplicate(self, builder: ProgramBuilder, targets: Region, sources: Region) -> None:
         """Copies, for each row, what one place holds to another."""
         for storage, nbytes in self._parts.items():
-            self._launch(builder, nbytes, _Side(storage.at(), targets), _Side(storage.at(), sources))
+            copy_parts(builder, nbytes, Side(storage.at(), targets), Side(storage.at(), sources))
 
-    def _launch(self, builder: ProgramBuilder, nbytes: int, target: _Side, source: _Side) -> None:
-        builder.launch(
-            builder.target.kernel("parking", "carry"),
-            [divide_up(nbytes, _WORK_GROUP_BYTES[builder.target.shape]), builder.rows],
-            target=target.memory,
-            source=source.memory,
-            target_places=target.places,
-            source_places=source.places,
-            count=builder.live,
-            words=nbytes // _WORD,
-            record_words=self.nbytes // _WORD,
-        )
+
+def copy_parts(
+    builder: ProgramBuilder, nbytes: int, target: Side, source: Side, record_bytes: int = 0
+) -> None:
+    """Copies `nbytes` for each row. On a side without places, they lie `record_bytes` apart."""
+    builder.launch(
+        builder.target.kernel("parking", "carry"),
+        [divide_up(nbytes, _WORK_GROUP_BYTES[builder.target.shape]), builder.rows],
+        target=target.memory,
+        source=source.memory,
+        target_places=target.places,
+        source_places=source.places,
+        count=builder.live,
+        words=nbytes // _WORD,
+        record_words=record_bytes // _WORD,
+        moved=2 * builder.rows * nbytes,
+    )
 
 
 def clear(builder: ProgramBuilder, storage: Storage) -> None:

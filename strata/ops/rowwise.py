@@ -1,12 +1,13 @@
 """Operations on whole rows. A row of the residual may be several streams, one after another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata.ops.builder import Activations, ProgramBuilder
-from strata.ops.manifest import Arguments
-from strata.ops.program import Region
+from strata.ops.manifest import Arguments, exported
+from strata.ops.program import Launch, Region
 from strata.ops.records import SUBBLOCK, divide_up
-from strata.ops.weights import Vector
+from strata.ops.weights import Activation, Vector
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,8 @@ class Branch:
     """What a block adds to each stream of the residual:
 
     gain * 2 sigmoid(inject[stream] / streams) * (sum of shares * terms + sigmoid(shared_gate) * shared)
+
+    An absent factor is 1.
     """
 
     terms: Activations
@@ -22,6 +25,22 @@ class Branch:
     shared: Activations | None = None
     shared_gate: Activations | None = None
     inject: Activations | None = None
+
+
+@dataclass(frozen=True)
+class Gating:
+    """How a feed-forward block joins gate and up: activation(gate + bias) * (up + bias)."""
+
+    activation: Activation = "SILU"
+    biases: Sequence[Region] = ()  # that experts may have: gate's and up's, each [expert][hidden]
+
+    @property
+    def arguments(self) -> Arguments:
+        gate, up = self.biases or (None, None)
+        return {"gate_biases": gate, "up_biases": up, "activation": exported("rowwise", self.activation)}
+
+
+SWIGLU = Gating()
 
 
 def branch_arguments(branch: Branch | None) -> Arguments:
@@ -95,9 +114,74 @@ def add_bias(builder: ProgramBuilder, target: Activations, bias: Vector | None) 
         add(builder, target, Branch(Activations(bias.storage.at(), target.width, stride=0)))
 
 
-def swiglu(builder: ProgramBuilder, gate: Activations, up: Activations) -> Activations:
-    """Returns silu(gate) * up, for two results of one matmul."""
-    return _activate(builder, gate, gate.floats, up.floats)
+def add_normed(
+    builder: ProgramBuilder,
+    target: Activations,
+    branch: Branch,
+    weights: Vector,
+    epsilon: float,
+    scale: Vector | None = None,
+) -> None:
+    """Adds the RMS norm of a branch to the target, and then multiplies that by the one value of `scale`."""
+    _norm_branch(
+        builder,
+        target,
+        branch,
+        weights,
+        epsilon=epsilon,
+        adds=True,
+        scale=scale.storage.at() if scale else None,
+    )
+
+
+def set_normed(
+    builder: ProgramBuilder, target: Activations, branch: Branch, weights: Vector, epsilon: float
+) -> None:
+    """Overwrites the target with the RMS norm of a branch, which may be made of the target itself."""
+    _norm_branch(builder, target, branch, weights, epsilon=epsilon, adds=False, scale=None)
+
+
+def soft_cap(builder: ProgramBuilder, x: Activations, cap: float) -> None:
+    """Overwrites x with cap * tanh(x / cap)."""
+    builder.launch(
+        builder.target.kernel("rowwise", "soft_cap"),
+        [builder.rows, work_groups_per_row(builder, divide_up(x.stride, SUBBLOCK))],
+        x=x.floats,
+        live=builder.live,
+        stride=x.stride,
+        cap=cap,
+    )
+
+
+def mix_rows(
+    builder: ProgramBuilder, table: Vector, width: int, ids: Region, shares: Region, count: int
+) -> Activations:
+    """Returns each row's sum of `count` shares times the rows of the table that as many ids name."""
+    y = builder.new_rows("mixed rows", width)
+    builder.launch(
+        builder.target.kernel("rowwise", "mix_rows"),
+        [builder.rows, work_groups_per_row(builder, y.subblocks)],
+        output=y.floats,
+        table=table.storage.at(),
+        ids=ids,
+        shares=shares,
+        live=builder.live,
+        subblocks=y.subblocks,
+        fan_in=count,
+        moved=4 * builder.rows * (count + 1) * width,
+    )
+    return y
+
+
+def swiglu(
+    builder: ProgramBuilder,
+    gate: Activations,
+    up: Activations,
+    gating: Gating = SWIGLU,
+    ids: Region | None = None,
+) -> Activations:
+    """Returns activation(gate) * up, for two results of one matmul. `ids` has each row's expert."""
+    return _activate(builder, gate, gate.floats, up.floats, gating=gating, ids=ids if gating.biases else None)
 
 
 def silu(builder: ProgramBuilder, x: Activations, gain: float) -> Activations:
@@ -154,10 +238,29 @@ def repeat(builder: ProgramBuilder, target: Activations, x: Activations) -> None
     _copy(builder, target, x, None)
 
 
+def _norm_branch(
+    builder: ProgramBuilder,
+    target: Activations,
+    branch: Branch,
+    weights: Vector,
+    **how: Region | float | None,
+) -> None:
+    arguments: Arguments = {"target": target.floats, "weights": weights.storage.at(), "live": builder.live}
+    arguments |= {"subblocks": target.subblocks, "stride": target.stride, **branch_arguments(branch), **how}
+    kernel = builder.target.kernel("rowwise", "norm_branch")
+    builder.commands.append(Launch.of(kernel, [builder.rows], arguments))
+
+
 def _activate(
-    builder: ProgramBuilder, like: Activations, gate: Region | None, up: Region | None, gain: float = 1.0
+    builder: ProgramBuilder,
+    like: Activations,
+    gate: Region | None,
+    up: Region | None,
+    gain: float = 1.0,
+    gating: Gating = SWIGLU,
+    ids: Region | None = None,
 ) -> Activations:
-    """Returns silu(gain * gate) * up in the shape of `like`. An absent factor is 1."""
+    """Returns activation(gain * gate) * up in the shape of `like`. An absent factor is 1."""
     y = builder.new_input("hidden", like.width, like.fan_out)
     builder.launch(
         builder.target.kernel("rowwise", "swiglu"),
@@ -165,6 +268,8 @@ def _activate(
         **y.forms,
         gate=gate,
         up=up,
+        **gating.arguments,
+        ids=ids,
         live=builder.live,
         fan_out=like.fan_out,
         subblocks=like.subblocks,

@@ -28,7 +28,7 @@ class Shortlist:
             matrix=self._whole.storage.at(),
             ids=self.mailbox.device("ids"),
             blocks=shape.blocks,
-            block_size=shape.block_size,
+            block_bytes=shape.block_bytes,
             quirks=shape.quirks,
             moved=2 * self.matrix.storage.nbytes,
         )

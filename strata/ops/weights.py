@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 from pathlib import Path
+from typing import Literal
 
 from strata.ops.program import Kind, Storage
 from strata.ops.records import TILE, divide_up, round_up
 from strata.weights.gguf_files.model_file import Tensor
 from strata.weights.gguf_files.types import QuantType
+
+Activation = Literal["SILU", "GELU", "CLAMPED_SILU"]  # see spirv/common/gating.h
 
 
 @dataclass(frozen=True)
@@ -117,18 +120,35 @@ class Matrix(Stack):
 
 
 class Vector:
-    """A small tensor, held as float32. One of [channel][tap] is held as [tap][channel]."""
+    """A small tensor, held as float32. One of [channel][tap] is held as [tap][channel].
 
-    def __init__(self, tensor: Tensor, length: int, taps: int = 1) -> None:
-        self.tensor = tensor
+    `following` tensors lie behind it, and count in its `length`.
+    """
+
+    def __init__(self, tensor: Tensor, length: int, taps: int = 1, following: Sequence[Tensor] = ()) -> None:
+        self.tensors = (tensor, *following)
         self.taps = taps
         self.storage = Storage(tensor.name, 4 * length, Kind.CONSTANT)
 
 
 class Experts:
-    """A layer's routed experts. Each takes one slot: gate, up, then down. `slabs` has their offsets."""
+    """A layer's routed experts. Each takes one slot: gate, up, then down. `slabs` has their offsets.
 
-    def __init__(self, layer: int, count: int, gate: Slab, up: Slab, down: Slab) -> None:
+    Their `biases`, if any, are those of gate, up and down, each as [expert][row]. They stay on the device.
+    """
+
+    def __init__(
+        self,
+        layer: int,
+        count: int,
+        gate: Slab,
+        up: Slab,
+        down: Slab,
+        activation: Activation = "SILU",
+        biases: Sequence[Vector] = (),
+    ) -> None:
+        self.activation = activation
+        self.biases = biases
         self.layer = layer
         self.count = count
         self.gate_up = Stack([gate, up])

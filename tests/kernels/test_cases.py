@@ -27,6 +27,8 @@ LEADING = {
     "fetch/locate",
     "fetch/fetch",
     "residency/place",
+    "sliding/in_rings",
+    "sliding/in_order",
     "logits/remember",
     "logits/adjust",
 }
@@ -69,7 +71,9 @@ def test_the_cases_launch_every_entry_point_that_the_target_can_use(target):
 
 
 def test_a_target_has_no_case_for_a_source_that_it_distrusts():
-    assert set(cases(CARD)) - set(cases(CARD.without("delta_tiled"))) == {"delta_tiled", "delta_tiled fp16"}
+    assert set(cases(CARD)) - set(cases(CARD.without("delta_tiled"))) == {
+        f"delta_tiled{detail}" for detail in ("", " fp16", " grouped")
+    }
     with pytest.raises(ValueError, match="no case 'delta_tiled'"):
         prepare(CPU, "delta_tiled")
 

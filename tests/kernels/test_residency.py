@@ -67,7 +67,9 @@ class Bench:
     async def run(self, rows, blocks=None, prompt=False):
         """Writes the rows, (sequence, position), and checks what each sees. Returns the blocks fetched."""
         written = np.array([self.cells(sequence, at) for sequence, at in rows])
-        records = [(0, at, s * self.entries, cell, at) for (s, at), cell in zip(rows, written, strict=True)]
+        records = [
+            (0, at, s * self.entries, cell, at, 0) for (s, at), cell in zip(rows, written, strict=True)
+        ]
         self.array(self.metadata.rows, ROW)[: len(rows)], self.array(self.live)[0] = records, len(rows)
         for part, data in enumerate(self.whole):
             where = self.bytes_of(part, written)

@@ -84,7 +84,15 @@ def test_a_manifest_of_another_version_is_refused():
 
 CARD = Target("gpu", 32)
 MEMORY = given([0], "<u4")
-EMBED = {"output": given([0.0]), "matrix": MEMORY, "rows": None, "live": MEMORY, "blocks": 3, "gain": 1.0}
+EMBED = {
+    "output": given([0.0]),
+    "matrix": MEMORY,
+    "rows": None,
+    "images": None,
+    "live": MEMORY,
+    "blocks": 3,
+    "gain": 1.0,
+}
 
 
 def launch_embed(arguments):
@@ -97,7 +105,7 @@ def test_arguments_are_put_in_the_kernels_order():
     launch = launch_embed(dict(reversed(EMBED.items())))
     assert (launch.writes, launch.reads, launch.numbers) == (
         (EMBED["output"],),
-        (MEMORY, None, MEMORY),
+        (MEMORY, None, None, MEMORY),
         (3, 1.0),
     )
     assert (launch.grid, launch.work_group_size) == ((5, 1, 1), 128)

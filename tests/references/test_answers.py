@@ -9,9 +9,11 @@ import strata
 from tests.support import reference_files
 from tests.support.answers import greedy
 from tests.support.devices import CARDS, DEVICES, slow_on_sims
-from tests.support.reference_files import TOLERANCE, distance, log_softmax, recorded
+from tests.support.reference_files import TOLERANCE, assert_same_answer, log_softmax, recorded
 from tests.support.stand_ins import use_program
 from tools.references.reference_models import MUTATED, MUTATIONS, RECIPES
+
+pytestmark = pytest.mark.usefixtures("no_fast_kernel_is_set_aside")
 
 LONG = "qwen4exp-real-heads"
 FLASH = [name for name, recipe in RECIPES.items() if recipe.architecture == "qwen4exp"]
@@ -33,20 +35,6 @@ main()
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return functools.cache(lambda name: reference_files.write(tmp_path_factory.mktemp(name), RECIPES[name]))
-
-
-@pytest.fixture(autouse=True)
-def no_fast_kernel_is_set_aside(caplog):
-    yield
-    assert not [record for record in caplog.get_records("call") if "fast kernel" in record.getMessage()]
-
-
-async def assert_same_answer(engine, case):
-    tokens, _ = await greedy(engine, case["prompt"], len(case["greedy"]), top_logprobs=20)
-    label = f"a prompt of {len(case['prompt'])}"
-    assert distance(tokens[0], case) < TOLERANCE, label
-    assert [token.id for token in tokens] == case["greedy"], label
-    assert [token.logprob for token in tokens] == pytest.approx(case["logprobs"], abs=TOLERANCE), label
 
 
 @pytest.mark.parametrize("device", slow_on_sims())

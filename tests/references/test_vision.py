@@ -13,6 +13,8 @@ from tests.support.stand_ins import use_program
 from tests.support.vision_files import cases, seen, user
 from tools.references.vision_models import VISION_RECIPES
 
+pytestmark = pytest.mark.usefixtures("no_fast_kernel_is_set_aside")
+
 EVERY_DEVICE = list(dict.fromkeys([*DEVICES, *CARDS]))
 # Each turns one part off in the worker.
 WORKER_MUTATIONS = {
@@ -45,12 +47,6 @@ main()
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return functools.cache(lambda name: vision_files.write(tmp_path_factory.mktemp(name), name))
-
-
-@pytest.fixture(autouse=True)
-def no_fast_kernel_is_set_aside(caplog):
-    yield
-    assert not [record for record in caplog.get_records("call") if "fast kernel" in record.getMessage()]
 
 
 async def answer(engine, case):

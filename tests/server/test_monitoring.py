@@ -247,5 +247,5 @@ async def test_a_default_does_not_turn_off_the_thinking_that_is_asked_for(defaul
         return reasoning_effort, reasoning_budget
 
     service = Service(engine=SimpleNamespace(count_tokens=count_tokens), defaults=dict(defaults))
-    assert await service.count_tokens([], asked) == (effort, budget)
+    assert await service.count_tokens([], asked, owner="") == (effort, budget)
     assert service.defaults == defaults

@@ -36,7 +36,9 @@ class Local:
         """The choices, with the five likeliest tokens of each."""
         scheduler = Scheduler(self.runner.ready)
         scheduler.submit(
-            RequestState(prompt=Prompt(prompt), max_tokens=count, sampler=Sampler(top_logprobs=5, **sampling))
+            RequestState(
+                prompt=Prompt(prompt), max_tokens=count, sampler=Sampler(**{"top_logprobs": 5} | sampling)
+            )
         )
         choices = []
         while window := scheduler.plan():

@@ -5,8 +5,10 @@ import re
 
 import gguf
 import numpy as np
+import pytest
 
 from tests.support import vocabulary
+from tests.support.answers import greedy
 from tools.references.reference_models import (
     ANSWERS,
     DELTA,
@@ -116,6 +118,14 @@ def log_softmax(case):
 def distance(token, case):
     """Between the first new token's best log-probabilities and the recorded ones."""
     return max(abs(top.logprob - log_softmax(case)[top.id]) for top in token.top_logprobs)
+
+
+async def assert_same_answer(engine, case):
+    tokens, _ = await greedy(engine, case["prompt"], len(case["greedy"]), top_logprobs=20)
+    label = f"a prompt of {len(case['prompt'])}"
+    assert distance(tokens[0], case) < TOLERANCE, label
+    assert [token.id for token in tokens] == case["greedy"], label
+    assert [token.logprob for token in tokens] == pytest.approx(case["logprobs"], abs=TOLERANCE), label
 
 
 def write(folder, recipe, edit=None, matrices=np.float16, **tokenizer):

@@ -36,7 +36,7 @@ def vocabulary(size, controls=CONTROL_TOKENS):
             stems.append(stem + letter)
 
 
-def add_tokenizer(writer, size, more_controls=(), template=CHAT_TEMPLATE):
+def add_tokenizer(writer, size, more_controls=(), template=None):
     """Add a vocabulary of `size` tokens. Ids `size - 3` and `size - 1` end a turn."""
     controls = (*more_controls, *CONTROL_TOKENS)
     tokens, merges = vocabulary(size, controls)
@@ -50,7 +50,7 @@ def add_tokenizer(writer, size, more_controls=(), template=CHAT_TEMPLATE):
     writer.add_bos_token_id(tokens.index("<|endoftext|>"))
     writer.add_eos_token_id(tokens.index("<|im_end|>"))
     writer.add_add_bos_token(False)
-    writer.add_chat_template(template)
+    writer.add_chat_template(template or CHAT_TEMPLATE)
 
 
 def write_vocabulary(path, **keys):

@@ -30,6 +30,7 @@ _SPANS = {
     "IQ3_S": (95, 164),
     "IQ4_NL": (85, 153),
     "IQ4_XS": (70, 137),
+    "MXFP4": (85, 153),
 }
 _OTHER_TYPES = (100, 180)
 # An A770's pipes have half as many lanes, and it adds 64-bit addresses in two steps.
@@ -53,7 +54,7 @@ def span_budget(weights: str, rows: int, chip: str) -> float:
 
 def dpas_budget(kernel: KernelId, chip: str) -> float:
     """Returns the budget for each dpas."""
-    if kernel.source == "attention_xmx":
+    if kernel.source in ("attention_xmx", "attention_wide_xmx"):
         constants = kernel.named_constants
         return _ATTENTION[constants["VALUE_BITS"]] + _SOFTMAX * (256 / constants["SIZE"] - 1)
     if (kernel.source, kernel.name) == ("delta_tiled", "prepare"):

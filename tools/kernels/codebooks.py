@@ -1,32 +1,34 @@
-"""The tables behind the IQ types, read from `gguf.quants` and written as their decoders want them."""
+"""The tables behind the IQ types and MXFP4, from `gguf.quants`, written as their decoders want them."""
 
 import struct
 
+_LEVELS_OF = {"IQ4_NL": "IQ4_NL", "IQ4_XS": "IQ4_NL", "MXFP4": "MXFP4"}  # the types whose nibbles name levels
+
 
 def has_codebook(name: str) -> bool:
-    return name.startswith("IQ")
+    return name.startswith("IQ") or name in _LEVELS_OF
 
 
 def definitions(name: str) -> str:
     """Returns the compiler's flags that define a type's tables."""
-    entries = _level_pairs() if name.startswith("IQ4") else _grid(name)
+    entries = _level_pairs(_levels(name)) if name in _LEVELS_OF else _grid(name)
     flags = "-DCODEBOOK=" + ",".join(f"ENTRY({entry:#x}u)" for entry in entries)
-    if name.startswith("IQ4"):
-        words = ",".join(f"{word:#x}u" for word in struct.unpack("<4I", _levels()))
+    if name in _LEVELS_OF:
+        words = ",".join(f"{word:#x}u" for word in struct.unpack("<4I", _levels(name)))
         flags += f" -DLEVELS=((uint4)({words}))"
     return flags
 
 
-def _levels() -> bytes:
-    """Returns the IQ4 types' sixteen levels."""
+def _levels(name: str) -> bytes:
+    """Returns a type's sixteen levels."""
     from gguf import quants  # here, so that finding stale modules needs only the standard library
 
-    return struct.pack("<16b", *quants.IQ4_NL.kvalues)
+    return struct.pack("<16b", *getattr(quants, _LEVELS_OF[name]).kvalues)
 
 
-def _level_pairs() -> list[int]:
+def _level_pairs(levels: bytes) -> list[int]:
     """Returns a word for each byte, which has its low nibble's level twice and then its high one's twice."""
-    return [(low | high << 16) * 0x0101 for high in _levels() for low in _levels()]
+    return [(low | high << 16) * 0x0101 for high in levels for low in levels]
 
 
 def _grid(name: str) -> list[int]:

@@ -33,7 +33,7 @@ from tools.references.reference_models import (
 
 _LOGIT_LEAD = 0.05  # of the best over the next, in deviations of the logits
 # Between the last taken and the first left, in deviations of the scores. fp16 keys move them by 0.0003.
-_CUT_GAP = 0.002
+CUT_GAP = 0.002
 # A long prompt has too many close choices to avoid, and those before its end barely reach the answer.
 _CHECKED_TOKENS = 8
 _LONG = 1000
@@ -52,28 +52,30 @@ class Reference:
             )
         if report["missing_keys"] or any(not key.startswith("mtp.") for key in report["unexpected_keys"]):
             raise SystemExit(f"the checkpoint does not suit transformers: {report}")
-        self._chosen = config.get("text_config", config).get("num_experts_per_tok")
         self._cut_gap = cut_gap
         self._start = 0
         self.narrow: set[int] = set()
-        for name, module in self._model.named_modules():
-            if name.endswith((".mlp.gate", ".router")):
-                module.register_forward_pre_hook(self._route)
 
     def run(self, ids: list[int], start: int = 0, cache: Any = None, **images: Any) -> tuple[Any, Any]:
         """Returns the last logits and the cache, which holds the tokens before `start`."""
-        select = modeling_qwen4_exp.select_topk_indices
+        select, topk = modeling_qwen4_exp.select_topk_indices, torch.topk
 
         def watched(scores: Any, budget: int) -> Any:
             self._note(scores[0], budget)
             return select(scores, budget)
 
+        def routed(scores: Any, k: int, *others: Any, **options: Any) -> Any:
+            """Every router calls this on [positions, experts], which may be probabilities."""
+            if scores.dim() == 2:
+                self._note(scores.log() if torch.allclose(scores.sum(1), torch.ones(1)) else scores, k)
+            return topk(scores, k, *others, **options)
+
         self._start = start
-        modeling_qwen4_exp.select_topk_indices = watched
+        modeling_qwen4_exp.select_topk_indices, torch.topk = watched, routed
         try:
             output = self._model(torch.tensor([ids]), cache=cache, use_cache=True, logits_to_keep=1, **images)
         finally:
-            modeling_qwen4_exp.select_topk_indices = select
+            modeling_qwen4_exp.select_topk_indices, torch.topk = select, topk
         return output.logits[0, -1], output.cache
 
     def answer(self, prompt: list[int], **images: Any) -> dict[str, Any]:
@@ -89,10 +91,6 @@ class Reference:
             "last_logits": _rounded(last_logits.tolist()),
         }
 
-    def _route(self, router: Any, inputs: tuple[Any, ...]) -> None:
-        assert self._chosen
-        self._note(inputs[0].flatten(0, -2) @ router.weight.T, self._chosen)
-
     def _note(self, scores: Any, taken: int) -> None:
         """Notes the positions at which a choice was narrow.
 
@@ -105,7 +103,7 @@ class Reference:
 
 
 def _text_reference(recipe: Recipe) -> Reference:
-    return Reference(transformers.AutoModelForCausalLM, recipe.config, checkpoint(recipe), _CUT_GAP)
+    return Reference(transformers.AutoModelForCausalLM, recipe.config, checkpoint(recipe), CUT_GAP)
 
 
 def _new_tokens(prompt_length: int) -> int:
@@ -154,7 +152,7 @@ def goes_on_clearly(reference: Reference, logits: Any, start: int, cache: Any) -
     return start == 1 or len(set(greedy)) > len(greedy) // 2
 
 
-def _case(reference: Reference, length: int) -> dict[str, Any]:
+def clear_case(reference: Reference, length: int) -> dict[str, Any]:
     prompt = _clear_prompt(reference, length)
     return {"prompt": prompt, **reference.answer(prompt)}
 
@@ -164,20 +162,22 @@ def _record(name: str) -> None:
     recipe = RECIPES[name]
     reference = _text_reference(recipe)
     cases: list[dict[str, Any]] = [
-        {"mutation": None, **_case(reference, length)} for length in recipe.prompts
+        {"mutation": None, **clear_case(reference, length)} for length in recipe.prompts
     ]
     prompt = cases[-1]["prompt"]
     if recipe.architecture == "qwen4exp":
         for mutation, changes in MUTATIONS.items():
             mutant = _text_reference(recipe.but(**changes))
-            own = {"own": _case(mutant, len(prompt))} if name == MUTATED else {}
+            own = {"own": clear_case(mutant, len(prompt))} if name == MUTATED else {}
             cases.append({"mutation": mutation, **mutant.answer(prompt), **own})
     write_answers(name, cases)
 
 
-def write_answers(name: str, cases: list[dict[str, Any]]) -> None:
+def write_answers(name: str, cases: list[dict[str, Any]], **others: Any) -> None:
+    """Writes a line for each case, and for each of the `others`."""
+    more = "".join(f'"{key}":{json.dumps(value, separators=(",", ":"))},\n' for key, value in others.items())
     lines = ",\n".join(json.dumps(case, separators=(",", ":")) for case in cases)
-    text = f'{{"transformers":"{transformers.__version__}","cases":[\n{lines}\n]}}\n'
+    text = f'{{"transformers":"{transformers.__version__}",{more}"cases":[\n{lines}\n]}}\n'
     (ANSWERS / f"{name}.json").write_text(text)
     print(f"recorded {name}", flush=True)
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from strata._errors import ModelError, OptionError
+from strata._errors import ModelError
 from strata._model import LoadProgress
 from strata._options import EngineOptions
 from strata._tasks import in_thread
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from strata.engine.requests.text import TextProcessor
     from strata.engine.scheduling.draft_vocabulary import DraftVocabulary
     from strata.images.processors import ImageProcessor
-    from strata.models.architecture import Architecture
     from strata.weights.gguf_files.fingerprint import Fingerprint
     from strata.weights.gguf_files.model_file import ModelFile
 
@@ -45,7 +44,7 @@ class ResolvedModel:
     image_processor: "ImageProcessor | None"  # if it has a vision tower
     name: str
     vocab_size: int
-    trained_context: int  # with rope scaling, and no longer than a sliding window
+    trained_context: int  # with rope scaling
     expert_shape: tuple[int, int]  # layers that have experts, and experts in each
     layer_bytes: tuple[int, ...]  # of weights. The first and the last include what lies before and after them
 
@@ -152,25 +151,10 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
         image_processor=architecture.tower.processor if architecture.tower else None,
         name=file.text("general.name", "") or path.stem,
         vocab_size=architecture.vocab_size,
-        trained_context=_trained_context(architecture, options.max_context),
+        trained_context=architecture.trained_context,
         expert_shape=(len(routed), routed[0].count if routed else 0),
         layer_bytes=_layer_bytes(file, architecture.layer_count),
     )
-
-
-def _trained_context(architecture: "Architecture", asked: int | None) -> int:
-    """Returns the longest context that the model is meant for. Refuses one that needs a sliding window."""
-    trained, window = architecture.trained_context, architecture.sliding_window
-    if window is None:
-        return trained
-    if asked is not None and asked > window:
-        raise OptionError(
-            f"{architecture.path} has a sliding window of {window} tokens, and Strata has no sliding-window "
-            f"attention; use a context of {window} or less, where the answers are the same"
-        )
-    if asked is None and window < trained:
-        logger.info("the context is at most %d tokens, the model's sliding window", window)
-    return min(trained, window)
 
 
 def _find_draft(
@@ -186,12 +170,13 @@ def _find_draft(
         return None
     if options.mtp is not True:
         return open_model(_for_workers(resolve_draft(options.mtp, file, progress)))
-    if has_draft_layer(file):
-        return file
     try:
-        if not (path := published_draft(options.model, progress)):
+        if has_draft_layer(file):
+            draft = file
+        elif path := published_draft(options.model, progress):
+            draft = open_model(_for_workers(path))
+        else:
             return None
-        draft = open_model(_for_workers(path))
         # Nobody asked for it, so it must not keep the model from running.
         describe(file, Settings(draft=draft))
     except ModelError as error:

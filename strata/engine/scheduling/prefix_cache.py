@@ -18,6 +18,7 @@ from strata.worker.messages import PAGE_TOKENS, Ready, unit_bytes
 
 LEAST_TOKENS = 32  # fewer are computed again sooner than they are restored
 MOST_CHECKPOINTS = 8  # of one entry
+_MOST_STATE_UNITS = 4096  # where every layer has a sliding window, a page holds next to nothing
 
 
 @dataclass(eq=False, slots=True)
@@ -298,7 +299,7 @@ def prefix_cache_for(ready: Ready, most_parked: int) -> PrefixCache | None:
         return None
     page_bytes = sum(page for page, _ in ready.records)
     state_bytes = sum(state for _, state in ready.records)
-    state_units = math.ceil(state_bytes / page_bytes)
+    state_units = min(math.ceil(state_bytes / page_bytes), _MOST_STATE_UNITS)
     unit = sum(unit_bytes(page, state, state_units) for page, state in ready.records)
     return PrefixCache(ready.memory.conversation_bytes // unit, state_units, most_parked)
 

@@ -17,7 +17,16 @@ from strata.ops.attention import (
 )
 from strata.ops.builder import given
 from strata.ops.cases.case import Case, given_rows, given_vector, row_records, side_by_side
-from strata.ops.cases.formulas import Array, attention, fp16_bound, rms, rotate, sigmoid, three_axes
+from strata.ops.cases.formulas import (
+    Array,
+    attention,
+    fp16_bound,
+    rms,
+    rotate,
+    sigmoid,
+    three_axes,
+    with_sinks,
+)
 from strata.ops.cases.verdict import Measure, error, within
 from strata.ops.records import PAGE
 
@@ -25,8 +34,11 @@ FLOAT32 = 1e-5
 FLOAT16 = 1e-3
 FLASH_NEXT = Heads(24, 2, 256, 1 / 16)
 _QWEN3 = Heads(16, 2, 128, 128**-0.5)
+GEMMA = Heads(8, 1, 512, 1.0)
+GPT_OSS = Heads(16, 2, 64, 1 / 8)
 
 _SPARE_ROWS = 16
+_MOST_WINDOW = 4096  # that a self-test passes
 
 Where = Sequence[tuple[int, int]]  # each row's sequence and position
 
@@ -101,13 +113,13 @@ def by_cell(cache: Array, heads: Heads) -> Array:
     return pages.reshape(-1, heads.kv_count, heads.size).astype(np.float64)
 
 
-def rotary(case: Case) -> None:
+def rotary(case: Case, heads: Heads = _QWEN3, *, norms_values: bool = False) -> None:
     """Checks the queries and the cached keys and values, with rope positions that are not the rows' own."""
 
     def measure(expected: Array, stored: Array) -> list[Measure]:
         return [Measure(error(by_cell(stored, heads)[cells], expected), FLOAT16)]
 
-    heads, cells = _QWEN3, [70, 3, 127, 64]
+    cells = [70, 3, 127, 64]
     places = np.array([[0, 0, 0], [1, 0, 0], [777, 9, 301], [524_287, 0, 0]])
     counts = [heads.count, heads.kv_count, heads.kv_count]
     records = row_records([6, 3, 63, 0], cells=cells, rope_positions=places[:, 0], in_images=places[:, 1:])
@@ -128,22 +140,24 @@ def rotary(case: Case) -> None:
             builder, metadata, RotaryEmbedding(frequencies.tolist(), adjacent=adjacent, image_pairs=axes)
         )
         norms = given_vector(weights[0]), given_vector(weights[1])
-        queries = rotate_and_store(builder, metadata, parts, heads, table, cache, norms, 1e-6)
+        queries = rotate_and_store(
+            builder, metadata, parts, heads, table, cache, norms, 1e-6, norms_values=norms_values
+        )
 
         q, k, v = np.split(qkv, np.cumsum(counts[:2]), axis=1)
         q, k = (
             rotate(rms(x, w), positions, frequencies, adjacent) for x, w in zip((q, k), weights, strict=True)
         )
         case.expect(queries, heads.gain * q.reshape(4, -1), FLOAT32)
-        for storage, expected in ((cache.keys, k), (cache.values, v)):
+        for storage, expected in ((cache.keys, k), (cache.values, rms(v) if norms_values else v)):
             case.judge(partial(measure, expected), (storage.at(), "<f2"))
 
 
-def dense(case: Case) -> None:
-    """Checks decode rows of two sequences, and a prompt."""
-    scene = Scene(case.rng, _QWEN3, [500, 224], 8)
-    _attend(case, scene, [(0, 499), (1, 64), (1, 0), (1, 63), (0, 256), (0, 16)], prompt=False)
-    _attend(case, scene, [(1, at) for at in range(187, 224)], prompt=True)
+def dense(case: Case, heads: Heads = _QWEN3, window: int = 0) -> None:
+    """Checks decode rows of two sequences, and a prompt. With a sliding `window`, heads have sinks too."""
+    scene = Scene(case.rng, heads, [500, 224], 8)
+    _attend(case, scene, [(0, 499), (1, 64), (1, 0), (1, 63), (0, 256), (0, 16)], prompt=False, window=window)
+    _attend(case, scene, [(1, at) for at in range(187, 224)], prompt=True, window=window)
 
 
 def sparse(case: Case) -> None:
@@ -153,14 +167,15 @@ def sparse(case: Case) -> None:
     _attend(case, scene, [(1, at) for at in range(125, 137)], prompt=True, ratio=4)
 
 
-def prompt_of_shape(case: Case, heads: Heads, ratio: int) -> None:
+def prompt_of_shape(case: Case, heads: Heads, ratio: int, window: int = 0) -> None:
     """Checks a prompt with a model's own heads. With a `ratio`, its rows go from seeing all to selecting."""
-    border = 127 + ratio
-    scene = Scene(case.rng, heads, [0, border + 6], 4)
-    _attend(case, scene, [(1, at) for at in range(border - 6, border + 6)], prompt=True, ratio=ratio)
+    border = 127 + ratio + min(window, _MOST_WINDOW)
+    scene = Scene(case.rng, heads, [0, border + 6], border // PAGE + 3)
+    rows = [(1, at) for at in range(border - 6, border + 6)]
+    _attend(case, scene, rows, prompt=True, ratio=ratio, window=window)
 
 
-def _attend(case: Case, scene: Scene, rows: Where, *, prompt: bool, ratio: int = 0) -> None:
+def _attend(case: Case, scene: Scene, rows: Where, *, prompt: bool, ratio: int = 0, window: int = 0) -> None:
     """Attends for these rows. With a `ratio`, they have selections and also gates."""
     heads, builder, count = scene.heads, case.builder(len(rows) + 2, len(rows), prompt), len(rows)
     queries = case.rng.normal(0, 2 / np.sqrt(heads.size), (builder.rows, heads.count * heads.size))
@@ -172,10 +187,14 @@ def _attend(case: Case, scene: Scene, rows: Where, *, prompt: bool, ratio: int =
             given_rows(projected.reshape(count, -1)),
             sigmoid(projected[:, :, 1].reshape(count, -1)),
         )
-    y = attend(builder, scene.metadata(rows), given_rows(queries), heads, scene.cache, selection, gated)
-    expected = scene.expected(queries, rows, seen) * gates
-    if prompt and case.target.trusts("attention_xmx"):
-        bounds = scene.expected(queries, rows, seen, fp16_bound) * gates
+    sinks = case.rng.normal(4, 2, heads.count) if window else None
+    if window:
+        seen = [np.arange(max(at + 1 - window, 0), at + 1) for _, at in rows]
+    operands = scene.metadata(rows), given_rows(queries), heads, scene.cache, selection, gated
+    y = attend(builder, *operands, window=window, sinks=None if sinks is None else given_vector(sinks))
+    expected = scene.expected(queries, rows, seen, partial(with_sinks, attention, sinks)) * gates
+    if prompt and case.target.trusts(f"{heads.source}_xmx"):
+        bounds = scene.expected(queries, rows, seen, partial(with_sinks, fp16_bound, sinks)) * gates
         case.judge(lambda found: [within(abs(found[:count] - expected), bounds, expected)], y)
     else:
         case.expect(y, expected, FLOAT32)

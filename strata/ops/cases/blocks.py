@@ -24,6 +24,9 @@ def with_factors(rng: np.random.Generator, name: str, blocks: Array, gain: float
     def factors() -> Array:
         return rng.normal(0, 0.01 * gain, len(blocks)).astype("<f2").view("<u2")
 
+    if name == "MXFP4":
+        blocks[:, 0] = rng.integers(-2, 3, len(blocks)) + 128 + round(np.log2(0.01 * gain))
+        return blocks
     halves = blocks.view("<u2")
     for offset in FACTORS[name]:
         halves[:, offset // 2] = factors()

@@ -98,7 +98,10 @@ class Net:
         _poison(self.rule.state)
 
     def __call__(self, builder: ProgramBuilder, metadata: AttentionMetadata, values: Array) -> Activations:
-        return self.rule(builder, metadata, *side_by_side(self._given(values), self._widths))
+        heads, (qkv, gate, beta, alpha) = self._heads, side_by_side(self._given(values), self._widths)
+        if heads.grouped:
+            alpha = beta.columns(heads.count // heads.key_count, heads.count)
+        return self.rule(builder, metadata, qkv, gate, beta, alpha)
 
     def expected(self) -> Array:
         heads, length = self._heads, self.inputs.shape[1]
@@ -106,6 +109,9 @@ class Net:
         by_head = _convolved(qkv, self._taps, 1).reshape(2, length, -1, heads.size)
         q, k, v = np.split(by_head, [heads.key_count, 2 * heads.key_count], axis=2)
         shared = np.arange(heads.count) % heads.key_count
+        if heads.grouped:
+            both = np.dstack([beta, alpha]).reshape(2, length, heads.key_count, 2, -1)
+            shared, (beta, alpha) = np.sort(shared), np.moveaxis(both, 3, 0).reshape(2, *beta.shape)
         q, k = ((x / np.sqrt(np.sum(x**2, axis=3, keepdims=True) + 1e-6))[:, :, shared] for x in (q, k))
         decay = np.exp(self._rates * np.logaddexp(0, alpha + self._biases))
         state, read = np.zeros((2, heads.count, heads.size, heads.size)), np.zeros_like(v)
@@ -191,15 +197,17 @@ def through_drafts(
         yield builder, found, np.array([(row, *live[row]) for row in standing])
 
 
-def rule(case: Case, size: int = 128, *, halves: bool = False) -> None:
+def rule(case: Case, size: int = 128, key_run: int = 0, *, halves: bool = False) -> None:
     """Checks prompt chunks and decode windows that share the states of two sequences."""
-    net = Net(case.rng, DeltaHeads(2, 6, size), silu=False, halves=halves)
+    net = Net(
+        case.rng, DeltaHeads(2, 2 * (key_run or 3), size, grouped=key_run > 0), silu=False, halves=halves
+    )
     expect_windows(case, net, WINDOWS, FP16 if halves else FLOAT32)
 
 
-def drafts(case: Case, size: int = 128) -> None:
+def drafts(case: Case, size: int = 128, key_run: int = 0) -> None:
     """Checks windows with drafts, of which any number stand."""
-    net = Net(case.rng, DeltaHeads(2, 6, size), silu=False)
+    net = Net(case.rng, DeltaHeads(2, 2 * (key_run or 3), size, grouped=key_run > 0), silu=False)
     expected = net.expected()
 
     def measure(standing: Array, found: Array) -> list[Measure]:

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from strata.ops.builder import ProgramBuilder, given
+from strata.ops.builder import Activations, ProgramBuilder, given
 from strata.ops.cases import rowwise
-from strata.ops.cases.case import Case, given_rows
-from strata.ops.cases.formulas import Array, rms, swish
+from strata.ops.cases.case import Case, given_rows, given_vector
+from strata.ops.cases.formulas import Array, gated_unit, rms, sigmoid, swish
 from strata.ops.cases.matmul import EIGHT_BITS, FLOAT32, exact_in_8_bits, xmx_matmul
 from strata.ops.cases.verdict import Measure, error, exactly
 from strata.ops.fetch import HAS_HOME, IN_MIRROR, locating
 from strata.ops.matmul import project_routed
 from strata.ops.program import Copy, ExpertPass, Kind, Region, Storage
-from strata.ops.routing import route, run_experts
+from strata.ops.routing import Scoring, route, run_experts
 from strata.ops.rowwise import as_input
-from strata.ops.weights import Experts
+from strata.ops.weights import Activation, Experts
 
 _COUNT, _CHOSEN, _WIDTH, _HIDDEN = 7, 3, 256, 96
 
@@ -58,6 +58,39 @@ def routing(case: Case) -> None:
         case.expect_exactly(found.ids, best.astype("<u4"))
         judge = partial(measure, best, shares, found.jobs.count)
         case.judge(judge, (found.shares, "<f4"), (found.jobs.records, "<u4"))
+
+
+def scoring(case: Case) -> None:
+    """Checks routers with biases and gains, by a softmax and by sigmoids."""
+    slab, _ = case.slab("F32", 1, 32)
+    experts, logits = Experts(0, 160, slab, slab, slab), case.rng.normal(0, 4, (1, 160))
+    biases, gains = case.rng.normal([[0], [1]], 0.3, (2, 160))
+    for sigmoids, normalises in (False, True), (True, True), (True, False):
+        how = Scoring(given_vector(biases), sigmoids, normalises, 0.5, 2.5, given_vector(gains))
+        found = route(case.builder(1), given_rows(logits), experts, 8, how)
+        best, shares = routed((sigmoid(logits / 2) if sigmoids else logits / 2) + biases, 8)
+        if sigmoids:
+            shares = np.take_along_axis(sigmoid(logits / 2), best, axis=1)
+            shares /= shares.sum(axis=1, keepdims=True) if normalises else 1
+        case.expect_exactly(found.ids, best.astype("<u4"))
+        case.expect(Activations(found.shares, 8, 8), 2.5 * shares * gains[best], rowwise.FLOAT32)
+
+
+def biased(case: Case, *, prompt: bool = False) -> None:
+    """Checks experts whose gate and up have biases, with each other activation."""
+    experts, _, (gate, up, down) = _placed(case, ["F16"] * 3)
+    biases = case.rng.normal(0, 2, (2, _COUNT, _HIDDEN))
+    experts.biases = [*map(given_vector, biases)]
+    activations: tuple[Activation, ...] = "GELU", "CLAMPED_SILU"
+    for experts.activation, rows in zip(activations, (40, 24) if prompt else (1, 8), strict=True):
+        builder, logits = case.builder(rows, prompt=prompt), _logits(case, rows)
+        values = case.rng.normal(0, 4 / np.sqrt(_WIDTH), (rows, _WIDTH))
+        chosen = route(builder, given_rows(logits), experts, _CHOSEN)
+        y = run_experts(builder, as_input(builder, given_rows(values)), experts, chosen)
+        best, _ = routed(logits, _CHOSEN)
+        gates, ups = np.einsum("prehw,rw->preh", np.array([gate[best], up[best]]), values) + biases[:, best]
+        expected = np.einsum("rewh,reh->rew", down[best], gated_unit(gates, ups, experts.activation))
+        case.expect(y, expected.reshape(best.size, -1), FLOAT32)
 
 
 def resident(case: Case) -> None:
@@ -176,7 +209,8 @@ def _placed(case: Case, names: Sequence[str]) -> tuple[Experts, list[Region], li
     """Returns experts on the device, each one's slot, and the values of gate, up and down."""
     shapes = [(_HIDDEN, _WIDTH), (_HIDDEN, _WIDTH), (_WIDTH, _HIDDEN)]
     made = [case.slab(name, *shape, _COUNT) for name, shape in zip(names, shapes, strict=True)]
-    experts = Experts(0, _COUNT, *(slab for slab, _ in made))
+    gate, up, down = (slab for slab, _ in made)
+    experts = Experts(0, _COUNT, gate, up, down)
     arena = Storage("slots", _COUNT * experts.slot_bytes, Kind.CONSTANT)
     slots = [
         arena.at(int(at) * experts.slot_bytes, experts.slot_bytes) for at in case.rng.permutation(_COUNT)

@@ -1,6 +1,6 @@
 """The reference formulas of the kernel cases, in float64."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -88,6 +88,27 @@ def best_blocks(query: Array, pooled: Array, kept: int) -> tuple[Array, float]:
     order = np.argsort(-scores, kind="stable")
     gap = scores[order[kept - 1]] - scores[order[kept]] if len(order) > kept else np.inf
     return np.sort(order[:kept]), gap
+
+
+def with_sinks(
+    formula: Callable[..., Array], sinks: Array | None, query: Array, keys: Array, values: Array
+) -> Array:
+    """Applies `attention` or `fp16_bound`. A sink is the score of one more cell, whose value is zero."""
+    if sinks is None:
+        return formula(query, keys, values)
+    keys, values = (np.pad(x, [(0, 1), (0, 0), (0, 1)]) for x in (keys, values))
+    keys[-1, :, -1] = 1
+    longer = formula(np.column_stack([query.reshape(len(sinks), -1), sinks]), keys, values)
+    return longer.reshape(len(sinks), -1)[:, :-1].ravel()
+
+
+def gated_unit(gate: Array, up: Array, activation: str) -> Array:
+    """Joins a feed-forward block's gate and up."""
+    if activation == "GELU":
+        return np.asarray(gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up)
+    if activation == "CLAMPED_SILU":
+        return np.asarray(swish(1.702 * np.minimum(gate, 7)) / 1.702 * (np.clip(up, -7, 7) + 1))
+    return np.asarray(swish(gate) * up)
 
 
 def fp16_bound(query: Array, keys: Array, values: Array, *, rounded_cache: bool = False) -> Array:

@@ -14,6 +14,7 @@ from strata.ops.attention import (
     angles,
     attend,
     rotate_and_store,
+    scale_run,
 )
 from strata.ops.builder import Activations, ProgramBuilder, given
 from strata.ops.cases.attention import FLASH_NEXT, FLOAT32
@@ -37,8 +38,15 @@ class Stored:
     """
 
     def __init__(
-        self, rng: np.random.Generator, builder: ProgramBuilder, kv: str, heads: Heads, ratio: int
+        self,
+        rng: np.random.Generator,
+        builder: ProgramBuilder,
+        kv: str,
+        heads: Heads,
+        ratio: int,
+        window: int = 0,
     ) -> None:
+        self._window = window
         self._heads, self._ratio, counts = heads, ratio, [heads.count, heads.kv_count, heads.kv_count]
         qkv = rng.normal(size=(COUNT, sum(counts), heads.size)) * rng.choice([1, 1, 1, 3], heads.size)
         qkv[5] = 0
@@ -62,7 +70,9 @@ class Stored:
             firsts = [np.resize(self._cells[self._seen(at)[::ratio]], 64 // ratio + 1) for at in positions]
             selection = Selection(given(firsts, np.uint32), ratio, 64 // ratio)
         own = replace(queries, floats=queries.floats.skip(4 * positions[0] * queries.width))
-        return attend(builder, self._metadata(positions), own, self._heads, self.cache, selection)
+        return attend(
+            builder, self._metadata(positions), own, self._heads, self.cache, selection, window=self._window
+        )
 
     def well_rounded(self, part: int, raw: Array) -> bool:
         """Whether the bytes of keys (0) or values (1) are as near to the exact ones as their type allows.
@@ -72,7 +82,7 @@ class Stored:
         (stored, steps), bits = self._decoded(part, raw), self.cache.bits[part]
         exact, run = (
             hadamard(self._exact[part], self._mixes[part]),
-            64 if (bits, self._heads.size % 64) == (8, 0) else 32,
+            scale_run(self._heads.size, bits),
         )
         wanted = abs(exact).reshape(-1, run).max(axis=1) / (127 if bits == 8 else 8)
         clipped = (bits == 4) & np.isclose(abs(stored), 7 * steps)
@@ -96,7 +106,7 @@ class Stored:
 
     def _seen(self, at: int) -> Array:
         if not self._ratio or at < 64:
-            return np.arange(at + 1)
+            return np.arange(at + 1)[-self._window :]
         return np.append(np.arange(64), np.arange((at + 1) // self._ratio * self._ratio, at + 1))
 
     def _decoded(self, part: int, raw: Array) -> Array:
@@ -109,13 +119,16 @@ class Stored:
         if bits == 8:
             values = codes.view(np.int8) * scales.astype(np.float64)
         else:
-            values = meaning(np.hstack([scales.view(np.uint8), codes]), "Q4_0")
+            each = scales.repeat(codes.shape[1] // 16, axis=0).view(
+                np.uint8
+            )  # a run may be two of its blocks
+            values = meaning(np.hstack([each, codes.reshape(-1, 16)]), "Q4_0").reshape(len(scales), -1)
         both = np.array([values, np.broadcast_to(abs(scales), values.shape)], np.float64)
         by_page = both.reshape(2, len(_TABLE), heads.kv_count, PAGE, heads.size).swapaxes(2, 3)
         return by_page.reshape(2, -1, heads.kv_count, heads.size)[:, :COUNT]
 
 
-def quantised(case: Case, kv: str, heads: Heads = FLASH_NEXT, ratio: int = 4) -> None:
+def quantised(case: Case, kv: str, heads: Heads = FLASH_NEXT, ratio: int = 4, window: int = 0) -> None:
     """Checks the rounding of a cache, and then a prompt and a decode window over it."""
 
     def measure(keys: Array, values: Array, *results: Array) -> Iterator[Measure]:
@@ -124,13 +137,13 @@ def quantised(case: Case, kv: str, heads: Heads = FLASH_NEXT, ratio: int = 4) ->
             return  # what is expected of attention follows from these bytes
         for found, (prompt, positions) in zip(results, windows, strict=True):
             expected, bounds = stored.expected([keys, values], positions)
-            if prompt and case.target.trusts("attention_xmx"):
+            if prompt and case.target.trusts(f"{heads.source}_xmx"):
                 yield within(np.linalg.norm(found - expected, axis=1)[:, None], bounds[:, None], expected)
             else:
                 yield Measure(error(found, expected), FLOAT32)
 
     # The prompt crosses into selecting, which begins at position 63 + ratio.
     windows = [(True, range(61 + ratio, min(69 + ratio, COUNT))), WINDOWS[1]]
-    stored = Stored(case.rng, case.builder(COUNT, prompt=True), kv, heads, ratio)
+    stored = Stored(case.rng, case.builder(COUNT, prompt=True), kv, heads, ratio, window)
     results = [stored.attend(case.builder(len(where), prompt=prompt), where) for prompt, where in windows]
     case.judge(measure, (stored.cache.keys.at(), "u1"), (stored.cache.values.at(), "u1"), *results)

@@ -17,6 +17,7 @@ from strata.ops.cases import (
     residency,
     rowwise,
     sampling,
+    sliding,
     vision,
 )
 from strata.ops.cases.case import Case
@@ -41,6 +42,7 @@ class ListedCase(NamedTuple):
 def _listed() -> Iterator[ListedCase]:
     """Yields first what others build on, so that the first failure is the nearest to its cause."""
     yield ListedCase("rowwise", "", rowwise.rows)
+    yield ListedCase("rowwise", "branches", rowwise.after_branches)
     yield ListedCase("pack", "", matmul.packing)
     yield ListedCase("interleave", "", matmul.interleaving)
     by_type: dict[str, Callable[..., None]] = {
@@ -56,19 +58,30 @@ def _listed() -> Iterator[ListedCase]:
     yield ListedCase("rowwise", "hyper-connection", hyper_connection.several_rows)
     yield ListedCase("hyper_connection_fused", "rows", hyper_connection.several_rows)
     yield ListedCase("route", "", experts.routing)
+    yield ListedCase("route", "scoring", experts.scoring)
     yield ListedCase("matmul", "experts", experts.resident)
     yield ListedCase("matmul_fused", "experts", experts.resident)
     yield ListedCase("matmul_xmx", "experts", experts.grouped)
+    for source in ("matmul", "matmul_fused", "matmul_xmx"):
+        yield ListedCase(source, "biases", partial(experts.biased, prompt=source == "matmul_xmx"))
     yield ListedCase("fetch", "experts", experts.fetched)
     yield ListedCase("fetch", "split", experts.shared_out)
     yield ListedCase("fetch", "results", experts.collected)
     yield ListedCase("rotary", "", attention.rotary)
+    yield ListedCase("rotary", "wide", partial(attention.rotary, heads=attention.GEMMA, norms_values=True))
     for source in ("attention", "attention_xmx"):
         yield ListedCase(source, "dense", attention.dense)
+        yield ListedCase(source, "sliding", partial(attention.dense, heads=attention.GPT_OSS, window=45))
         for kv in KV_BITS:
             yield ListedCase(
                 source, kv, attention.sparse if kv == "fp16" else partial(kv_types.quantised, kv=kv)
             )
+    for source in ("attention_wide", "attention_wide_xmx"):
+        yield ListedCase(source, "fp16", partial(attention.dense, heads=attention.GEMMA, window=150))
+        yield ListedCase(
+            source, "q4_0", partial(kv_types.quantised, kv="q4_0", heads=attention.GEMMA, ratio=0)
+        )
+    yield ListedCase("sliding", "", sliding.rings)
     yield ListedCase("indexer", "pooling", indexer.pooling)
     yield ListedCase("indexer", "selection", indexer.selection)
     for kv in KV_BITS:
@@ -76,6 +89,7 @@ def _listed() -> Iterator[ListedCase]:
     yield ListedCase("convolution", "", delta.ngram_gate)
     for source in ("delta", "delta_fused", "delta_tiled"):
         yield ListedCase(source, "", delta.rule)
+        yield ListedCase(source, "grouped", partial(delta.rule, key_run=2))
     yield ListedCase("delta_tiled", "fp16", partial(delta.rule, halves=True))
     for source in ("delta", "delta_fused"):
         yield ListedCase(source, "drafts", delta.drafts)
@@ -125,17 +139,17 @@ def prepare_for(target: Target, kernel: KernelId) -> Case:
                 case, weights, constants["ROWS"], width, constants["STREAMS"], constants["RANK"]
             )
         case "delta_fused":
-            delta.drafts(case, constants["SIZE"])
+            delta.drafts(case, constants["SIZE"], constants["KEY_RUN"])
         case "delta_tiled":
-            delta.rule(case, constants["SIZE"], halves=bool(constants["HALVES"]))
-        case "attention_xmx":
+            delta.rule(case, constants["SIZE"], constants["KEY_RUN"], halves=bool(constants["HALVES"]))
+        case "attention_xmx" | "attention_wide_xmx":
             heads = Heads(constants["GROUP"], 1, constants["SIZE"], constants["SIZE"] ** -0.5)
             bits = constants["KEY_BITS"], constants["VALUE_BITS"]
             kv = next(name for name, pair in KV_BITS.items() if pair == bits)
             if kv == "fp16":
-                attention.prompt_of_shape(case, heads, constants["RATIO"])
+                attention.prompt_of_shape(case, heads, constants["RATIO"], constants["WINDOW"])
             else:
-                kv_types.quantised(case, kv, heads, constants["RATIO"])
+                kv_types.quantised(case, kv, heads, constants["RATIO"], constants["WINDOW"])
         case "vision_xmx":
             vision.unmasked(case, constants["SIZE"])
         case _:

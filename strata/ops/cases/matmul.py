@@ -143,7 +143,7 @@ def interleaving(case: Case) -> None:
 
 def packing(case: Case) -> None:
     """Checks the pack kernels, with types that have every form of block between them."""
-    for name in ("F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ3_S"):
+    for name in ("F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ3_S", "MXFP4"):
         slab, _ = case.slab(name, 37, 768)
         case.expect_exactly(case.matrix(slab).storage.at(), _tiled(case.target, slab, case.data(slab)))
         slab, _ = case.slab(name, 21, 512, experts=2)
@@ -160,7 +160,7 @@ def packing(case: Case) -> None:
 
 def picking(case: Case) -> None:
     """Checks that a shortlist of a packed matrix's rows is what packing those rows would give."""
-    for name in ("F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ3_S"):
+    for name in ("F16", "Q8_0", "Q4_K", "Q6_K", "Q2_0", "IQ3_S", "MXFP4"):
         slab, _ = case.slab(name, 75, 768)
         shortlist, ids = Shortlist(case.matrix(slab), 2 * TILE), case.rng.permutation(slab.rows)[: 2 * TILE]
         case.commands.append(Copy(shortlist.mailbox.host("ids"), given(ids, "<u4")))

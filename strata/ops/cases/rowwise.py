@@ -4,8 +4,21 @@ import numpy as np
 
 from strata.ops.builder import given
 from strata.ops.cases.case import Case, given_rows, given_vector
-from strata.ops.cases.formulas import branched, mixed_streams, rms, swish
-from strata.ops.rowwise import Branch, add, gather, mix_streams, norm, sum_splits, swiglu
+from strata.ops.cases.formulas import branched, gated_unit, mixed_streams, rms, swish
+from strata.ops.rowwise import (
+    Branch,
+    Gating,
+    add,
+    add_normed,
+    gather,
+    mix_rows,
+    mix_streams,
+    norm,
+    set_normed,
+    soft_cap,
+    sum_splits,
+    swiglu,
+)
 
 FLOAT32 = 2e-6
 
@@ -45,3 +58,25 @@ def rows(case: Case) -> None:
     case.expect(summed, x.sum(axis=1), FLOAT32)
     chosen = [3, 0, 3, 1]
     case.expect_exactly(gather(builder, values, given(chosen, "<u4")).floats, flat[chosen].astype("<f4"))
+
+
+def after_branches(case: Case) -> None:
+    """Checks the norm of a branch, each other activation, the mixing of a table's rows, and the soft cap."""
+    rng, builder, width = case.rng, case.builder(5, 4), 1056
+    x, shared, up = rng.normal(0, 4, (3, 4, width))
+    terms, shares, weights = rng.normal(size=(4, 3, width)), rng.random((4, 3)), rng.normal(1, 0.3, width)
+    branch = Branch(given_rows(terms, fan_out=3), given(shares, "<f4"), shared=given_rows(shared))
+    added, own = given_rows(x), given_rows(np.hstack([up, x])).columns(width, width)
+    add_normed(builder, added, branch, given_vector(weights), 1e-6, given_vector(np.array([0.7])))
+    case.expect(added, 0.7 * (x + rms(np.einsum("rt,rtw->rw", shares, terms) + shared, weights)), FLOAT32)
+    set_normed(builder, own, Branch(own), given_vector(weights), 1e-6)
+    case.expect(own, rms(x, weights), FLOAT32)
+
+    for gating in Gating("GELU"), Gating("CLAMPED_SILU"):
+        found = swiglu(builder, given_rows(x), given_rows(up), gating)
+        case.expect(found, gated_unit(x, up, gating.activation), FLOAT32)
+    ids = rng.integers(0, 4, shares.shape)
+    mixed = mix_rows(builder, given_vector(x), width, given(ids, "<u4"), given(shares, "<f4"), 3)
+    case.expect(mixed, np.einsum("rt,rtw->rw", shares, x[ids]), FLOAT32)
+    soft_cap(builder, capped := given_rows(x**3), 30)
+    case.expect(capped, 30 * np.tanh(x**3 / 30), FLOAT32)

@@ -20,6 +20,7 @@ from strata.ops.binding import Binding
 from strata.ops.kernels import Kernels
 from strata.ops.memory_check import check_memory
 from strata.ops.program import Region
+from strata.ops.weights import Vector
 from strata.weights.direct import DirectReader
 from strata.weights.gguf_files.model_file import read_floats
 from strata.worker.launch import WorkerLaunch
@@ -62,6 +63,8 @@ async def load_weights(
         to_mirror = Uploader(cpu.device, cpu, reader, timeout)
         for allocation in tiers.mirror.allocations:
             cpu.device.share(allocation)
+    for vector, copy in programs.handover.biases.items() if programs.handover else ():
+        binding.view(copy.at())[:] = _floats_of(vector)
     mirrored = list(tiers.first_pieces(placement.mirror))
     await _upload([(uploader, list(_first_pieces(model, binding, tiers))), (to_mirror, mirrored)], report)
 
@@ -82,17 +85,21 @@ async def load_weights(
 def dense_pieces(weights: ModelDescription, binding: Binding) -> Iterator[Piece]:
     """Yields the uploads of a description's vectors and matrices."""
     for vector in weights.vectors:
-        values = read_floats(vector.tensor).reshape(-1, vector.taps).T
-        yield Piece(values.tobytes(), binding.buffer(vector.storage.at()))
+        yield Piece(_floats_of(vector), binding.buffer(vector.storage.at()))
     for matrix in weights.matrices:
         yield from pieces_of(matrix, binding.buffer(matrix.storage.at()))
+
+
+def _floats_of(vector: Vector) -> bytes:
+    return b"".join(read_floats(tensor).reshape(-1, vector.taps).T.tobytes() for tensor in vector.tensors)
 
 
 def _own_ranking(model: Architecture, launch: WorkerLaunch) -> npt.NDArray[np.uint32]:
     """Returns the launch's ranking of all experts, narrowed to this stage's and in its numbers."""
     layers, ranking = model.description.experts, np.frombuffer(launch.ranking, "<u4")
-    if launch.stage and layers:  # a model's layers all have as many experts
-        first, end = launch.stage.first * layers[0].count, launch.stage.end * layers[0].count
+    if launch.stage and layers:  # the layers that have experts all have as many
+        first = model.routed_layers_before * layers[0].count
+        end = first + len(trunk_experts(model)) * layers[0].count
         ranking = ranking[(ranking >= first) & (ranking < end)] - first
     if model.draft and layers and len(ranking):  # no profile ranks its experts, so they are spread evenly
         trunk, count = sum(experts.count for experts in layers[:-1]), layers[-1].count

@@ -2,7 +2,7 @@
 
 Attention layers share one pool of pages: page n of the pool is page n of every layer's keys and values. Each
 sequence has a table of its pages, which the engine chooses. Recurrent layers have one state for each
-sequence instead.
+sequence instead, and a layer with a sliding window has a ring of pages, which is saved as such a state is.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from strata.models.description import (
     DeltaNetSpec,
     DraftInputSpec,
     FullAttentionSpec,
+    SlidingAttentionSpec,
     SparseAttentionSpec,
 )
 from strata.ops.attention import (
@@ -35,9 +36,10 @@ from strata.ops.convolution import Convolution
 from strata.ops.delta import DeltaRule
 from strata.ops.draft import MtpProjection
 from strata.ops.indexer import Index, pool_and_rotate, select
-from strata.ops.program import Region, Storage
+from strata.ops.program import Kind, Region, Storage
 from strata.ops.records import PAGE, divide_up
 from strata.ops.residency import Residency, fetch_counter, least_positions
+from strata.ops.sliding import ChunkPages, Rings
 from strata.ops.weights import Vector
 from strata.worker.launch import WorkerLaunch
 
@@ -96,6 +98,7 @@ class DeviceCacheManager:
 
         # What the launches use, by spec.
         self.kv: dict[AttentionSpec, Cache] = {}
+        self.rings: dict[int, Rings] = {}  # by the size of a sliding window
         self.residencies: dict[AttentionSpec, Residency] = {}
         self.indexes: dict[SparseAttentionSpec, Index] = {}
         self.convolutions: dict[ConvolutionSpec, Convolution] = {}
@@ -113,11 +116,19 @@ class DeviceCacheManager:
         """The size of all sequences' page tables, which are uint32 [sequences][table_entries]."""
         return 4 * self.config.sequences * self.config.table_entries
 
+    def window_of(self, spec: AttentionSpec) -> int:
+        """Returns a layer's sliding window, or 0 if it sees the whole context."""
+        return (
+            spec.window if isinstance(spec, SlidingAttentionSpec) and spec.window < self.config.context else 0
+        )
+
     def _add(self, spec: CacheSpec) -> None:
         sequences, entries = self.config.sequences, self.config.table_entries
         match spec:
             case FullAttentionSpec():
                 self._add_kv_on_device(spec)
+            case SlidingAttentionSpec():
+                self._add_sliding(spec)
             case SparseAttentionSpec():
                 index = Index(spec.layer, spec.index, sequences, entries, self.config.pages)
                 self.indexes[spec] = index
@@ -152,6 +163,16 @@ class DeviceCacheManager:
         self.kv[spec] = cache
         self._keep_per_page(cache.keys)
         self._keep_per_page(cache.values)
+
+    def _add_sliding(self, spec: SlidingAttentionSpec) -> None:
+        config = self.config
+        if not self.window_of(spec):
+            self._add_kv_on_device(spec)
+            return
+        rings = self.rings.setdefault(spec.window, Rings(spec.window, config.sequences, config.table_entries))
+        cache = self.kv[spec] = Cache(spec.layer, spec.heads, rings.pages, config.kv)
+        self._keep_per_sequence(cache.keys)
+        self._keep_per_sequence(cache.values)
 
     def _add_kv_on_host(self, spec: SparseAttentionSpec, positions: int) -> None:
         config = self.config
@@ -192,6 +213,8 @@ class PagedForward:
         self._metadata = metadata
         self._reach = reach or metadata
         self._angles: dict[RotaryEmbedding, Angles] = {}  # layers with one rope share its table
+        self._placed: dict[int, tuple[AttentionMetadata, ChunkPages | None]] = {}  # by sliding window
+        self._chunk_caches: dict[AttentionSpec, Cache] = {}  # in which a prompt's sliding layers work
 
     @property
     def rows(self) -> Region:
@@ -201,14 +224,23 @@ class PagedForward:
     def images(self) -> Region | None:
         return self._metadata.images
 
-    def prepare_angles(self, layers: range) -> None:
-        """Computes the rope tables of these layers now, rather than when each is first needed.
+    def prepare_tables(self, layers: range) -> None:
+        """Computes these layers' tables for rope and sliding windows now, not when each is first needed.
 
         A table outlives many layers. Made among them, it would hold on to one of their large scratch buffers.
         """
         for spec in self._caches.kv:
             if spec.layer in layers:
                 self._angles_of(spec.rope)
+                self._places_of(spec)
+
+    def _places_of(self, spec: AttentionSpec) -> tuple[AttentionMetadata, ChunkPages | None]:
+        """Returns where the rows lie in a layer's cache."""
+        if not (window := self._caches.window_of(spec)):
+            return self._metadata, None
+        if window not in self._placed:
+            self._placed[window] = self._caches.rings[window].place(self._builder, self._metadata)
+        return self._placed[window]
 
     def _angles_of(self, rope: RotaryEmbedding) -> Angles:
         if rope not in self._angles:
@@ -221,12 +253,20 @@ class PagedForward:
         qkv: Sequence[Activations],
         norms: tuple[Vector, Vector] | None,
         epsilon: float,
+        *,
+        norms_values: bool,
     ) -> Activations:
-        builder, metadata = self._builder, self._metadata
-        table = self._angles_of(spec.rope)
+        builder, (metadata, chunk) = self._builder, self._places_of(spec)
+        table, cache = self._angles_of(spec.rope), self._caches.kv[spec]
+        if chunk:
+            cache = Cache(spec.layer, spec.heads, chunk.count, self._caches.config.kv, Kind.SCRATCH)
+            self._chunk_caches[spec] = cache
+            chunk.load(builder, cache, self._caches.kv[spec])
         queries = rotate_and_store(
-            builder, metadata, qkv, spec.heads, table, self._caches.kv[spec], norms, epsilon
+            builder, metadata, qkv, spec.heads, table, cache, norms, epsilon, norms_values=norms_values
         )
+        if chunk:
+            chunk.store(builder, cache, self._caches.kv[spec])
         if residency := self._caches.residencies.get(spec):
             residency.forget(builder, metadata)
         return queries
@@ -249,13 +289,23 @@ class PagedForward:
         queries: Activations,
         selection: Selection | None,
         gates: Activations | None,
+        sinks: Vector | None,
     ) -> Activations:
-        cache = self._caches.kv[spec]
+        cache = self._chunk_caches.pop(spec, None) or self._caches.kv[spec]
         if selection and (residency := self._caches.residencies.get(spec)):
             cache, selection = residency.bring(self._builder, self._metadata, selection)
-        context = self._caches.config.context
+        window = self._caches.window_of(spec)
         return attend(
-            self._builder, self._reach, queries, spec.heads, cache, selection, gates, context=context
+            self._builder,
+            self._places_of(spec)[0] if window else self._reach,
+            queries,
+            spec.heads,
+            cache,
+            selection,
+            gates,
+            context=self._caches.config.context,
+            window=window,
+            sinks=sinks,
         )
 
     def add_convolution(self, spec: ConvolutionSpec, target: Activations, x: Activations) -> None:
@@ -279,7 +329,17 @@ def pair_work(spec: AttentionSpec) -> int:
     """Returns the multiply-adds that a token costs a layer for each position before it."""
     if isinstance(spec, SparseAttentionSpec):  # only its scoring grows with the context
         return spec.index.pair_work
-    return 2 * spec.heads.count * spec.heads.size
+    return 0 if isinstance(spec, SlidingAttentionSpec) else 2 * spec.heads.count * spec.heads.size
+
+
+def bounded_work(spec: AttentionSpec, context: int) -> int:
+    """Returns the multiply-adds of a token's attention, if it sees only so many positions. Otherwise 0."""
+    positions = 0
+    if isinstance(spec, SparseAttentionSpec):
+        positions = spec.index.kept * spec.index.ratio
+    elif isinstance(spec, SlidingAttentionSpec):
+        positions = min(spec.window, context)
+    return 2 * spec.heads.count * spec.heads.size * positions
 
 
 def _resident_positions(model: Architecture, config: CacheConfig) -> int | None:

@@ -7,12 +7,11 @@ is submitted a few layers at a time, and deep in a long context a band of one la
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from strata.models.description import SparseAttentionSpec
 from strata.ops.attention import MOST_BANDS
 from strata.ops.catalogue import Target
 from strata.ops.program import Band, Command, Copy, ExpertPass, Lookup, Mark, storages
 from strata.ops.weights import Stack
-from strata.worker.planning.cache_manager import pair_work
+from strata.worker.planning.cache_manager import bounded_work, pair_work
 from strata.worker.planning.programs import Programs, Shape
 
 # A layer of a decode step takes a tiny part of any deadline, and an event costs about as much as a kernel.
@@ -152,9 +151,8 @@ def _row_work_by_layer(programs: Programs) -> dict[int, int]:
             continue
         work = sum(dense.get(storage, 0) for storage in storages(commands))
         work += sum(each.chosen * one_expert[each.layer] for each in commands if isinstance(each, ExpertPass))
-        spec = attention.get(command.layer)
-        if isinstance(spec, SparseAttentionSpec):  # it attends to a fixed number of positions
-            work += 2 * spec.heads.count * spec.heads.size * spec.index.kept * spec.index.ratio
+        if spec := attention.get(command.layer):
+            work += bounded_work(spec, programs.caches.config.context)
         works[command.layer] = work
         commands = []
     return works

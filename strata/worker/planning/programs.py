@@ -203,6 +203,7 @@ class Programs:
             layers, live = self.model.description.experts, self.window.host("live")
             rows = max((shape.rows for shape in self.short), default=JOB_ROWS)
             other.handover = Handover(layers, self.most_chosen, self.chosen.at(), live, rows)
+            other.host_storages = [*self.host_storages, *other.handover.biases.values()]
         if self.short:
             other.waves = Waves(self.model.description.experts, JOB_ROWS * self.most_chosen)
         other.by_shape = {shape: program for shape, program in self.by_shape.items() if not shape.copy}
@@ -275,7 +276,7 @@ class Programs:
         routers = [
             (self.model.description.routers[later], ids) for later, ids in self.predicted.get(layer, ())
         ]
-        predict(builder, mixed.x, routers, expert_pass.chosen)
+        predict(builder, mixed.routed_by, routers, expert_pass.chosen)
         return replace(expert_pass, predictions=tuple(transfers(builder.commands)))
 
     def _entries(self, storage: Storage, nbytes: int, layer: int) -> Region:
@@ -297,7 +298,7 @@ class Programs:
             model.embed(builder, forward, residual)
         else:
             builder.commands.append(Copy(residual.floats, transferred))
-        forward.prepare_angles(model.layers)
+        forward.prepare_tables(model.layers)
         model.run(builder, forward, residual)
         if not model.answers:
             builder.commands.append(Copy(transferred, residual.floats))
