@@ -107,7 +107,13 @@ def fitted(
 ) -> list[Turn]:
     """`turns` with the changes of `fit`. `tools` are shielded declarations."""
     system = turns[0] if turns and turns[0].role == "system" else None
-    rest = [_as_text(turn, chat_format, fit) for turn in (turns[1:] if system else turns)]
+    rest: list[Turn] = []
+    called: set[str | None] = set()  # the ids of the calls that only results have followed
+    for turn in turns[1:] if system else turns:
+        if turn.role != "tool":
+            called = {call.id for call in turn.calls}
+        is_stray = fit.stray_results_as_text and turn.role == "tool" and turn.call_id not in called
+        rest.append(_as_text(turn, chat_format, Fit(results_as_text=True) if is_stray else fit))
     if tools and fit.tools_as_text:
         listed = "\n".join(map(to_json, tools))
         example = chat_format.write_calls([_EXAMPLE])

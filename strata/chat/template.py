@@ -77,7 +77,7 @@ class ChatTemplate:
         self._fit = probing.probe(lambda turns: self.format.render(turns, probe_render), self.format.fit)
         plain = self._try(probing.TOOL_TURN[:1], {}).rstrip()
         # Whether its prompt closes the thinking unless a request asks for that.
-        self.closes_thinking = bool(self.format.thinking and plain.endswith(self.format.thinking.closer))
+        self.closes_thinking = self.format.closes_thinking(plain)
         self._shows_messages = probing.first_dropped(probing.TOOL_TURN[:1], plain) is None
         self._explained = not isinstance(self.format, Unrecognised)
 

@@ -25,8 +25,11 @@ from strata.weights.gguf_files.pre_tokenizers import PRE_TOKENIZERS, PreTokenize
 _STOP_SPELLINGS = frozenset({
     "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
     "<end_of_turn>", "<EOT>", "_<EOT>", "</s>", "<eos>", "<｜end▁of▁sentence｜>",
+    "<|return|>", "<|call|>", "<turn|>", "<|tool_response>",
     "<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>",
 })  # fmt: skip
+# Beside the first token the second ends nothing: in Harmony it parts messages, and for Gemma 4 it is HTML.
+_NO_STOP_BESIDE = {"<|call|>": "<|end|>", "<|tool_response>": "</s>"}
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ROLES = ("bos", "unknown", "padding", *_STOP_ROLES)
 _SENTENCEPIECE_DEFAULTS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -96,9 +99,14 @@ def read_vocabulary(model: ModelFile, *, sentencepiece: bool, stops: tuple[str, 
 
     spellings = stops or _STOP_SPELLINGS
     stop_ids = {index for index, token in enumerate(tokens) if token in spellings}
+    found = {tokens[index] for index in stop_ids}
+    no_stops = {other for token, other in _NO_STOP_BESIDE.items() if token in found}
+    stop_ids = {index for index in stop_ids if tokens[index] not in no_stops}
     for index in stop_ids:
         kinds[index] = TokenType.CONTROL
-    stop_ids.update(roles[role] for role in _STOP_ROLES if role in roles)
+    stop_ids.update(
+        roles[role] for role in _STOP_ROLES if role in roles and tokens[roles[role]] not in no_stops
+    )
     return Vocabulary(tokens, kinds, roles, frozenset(stop_ids))
 
 
@@ -122,7 +130,7 @@ def check_tokenizer(model: ModelFile) -> str | None:
     if kind in ("none", "no_vocab"):
         return None
     if kind not in _BUILDERS:
-        raise ModelError(f"{model.path} has the tokenizer {kind!r}; Strata knows {' and '.join(_BUILDERS)}")
+        raise ModelError(f"{model.path} has the tokenizer {kind!r}; Strata knows {', '.join(_BUILDERS)}")
     if kind == "gpt2":
         pre_tokenizer(model)
     return kind
@@ -246,10 +254,7 @@ def byte_level(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
     rules = pre_tokenizer(model)
 
     ids = vocabulary.mergeable(TokenType.NORMAL, TokenType.USER_DEFINED)
-    lines = model.strings("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in model.metadata else []
-    pairs = (line.partition(" ")[::2] for line in lines)
-    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-
+    merges = _listed_merges(model, ids)
     builder = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words, byte_level=True))
     builder.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(tokenizers.Regex(pattern)) for pattern in rules.patterns]
@@ -284,4 +289,19 @@ def sentencepiece(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
     return Bpe(builder.compile(), lambda token: token.replace(_SPACE, " ").encode(), add_bos=True)
 
 
-_BUILDERS = {"gpt2": byte_level, "llama": sentencepiece}
+def spaced_bpe(model: ModelFile, vocabulary: Vocabulary) -> Bpe:
+    """Builds Gemma 4's kind of BPE: SentencePiece's tokens, with listed merges that stay within a line."""
+    ids = vocabulary.mergeable(TokenType.NORMAL, TokenType.USER_DEFINED, TokenType.BYTE)
+    builder = tokenizers.Tokenizer(models.BPE(ids, _listed_merges(model, ids), byte_fallback=True))
+    builder.normalizer = normalizers.Replace(" ", _SPACE)
+    builder.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(r"\n+"))
+    return Bpe(builder.compile(), lambda token: token.replace(_SPACE, " ").encode(), add_bos=True)
+
+
+def _listed_merges(model: ModelFile, ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    lines = model.strings("tokenizer.ggml.merges") if "tokenizer.ggml.merges" in model.metadata else []
+    pairs = (line.partition(" ")[::2] for line in lines)
+    return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+_BUILDERS = {"gpt2": byte_level, "llama": sentencepiece, "gemma4": spaced_bpe}

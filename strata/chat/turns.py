@@ -65,6 +65,7 @@ class Fit:
     calls_with_text_as_text: bool = False  # only those of a turn that also says something
     several_calls_as_text: bool = False
     results_as_text: bool = False  # in a user turn
+    stray_results_as_text: bool = False  # only those that do not follow their call
     system_as_text: bool = False  # in the first user turn
     # It needs the turns in a certain order:
     user_first: bool = False

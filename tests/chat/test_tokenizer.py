@@ -141,7 +141,7 @@ def test_a_turn_s_end_stops_generation_even_if_the_file_does_not_name_it(byte_le
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model": "bert"}, "has the tokenizer 'bert'; Strata knows gpt2 and llama"),
+        ({"model": "bert"}, "has the tokenizer 'bert'; Strata knows gpt2, llama, gemma4"),
         ({"pre": "other"}, "has the pre-tokenizer 'other'; Strata knows gpt-2"),
         ({"token_type": [1]}, "token_type must hold a number for each token"),
         ({"merges": [1]}, "merges must be a list of strings"),

@@ -67,6 +67,36 @@ _DEEPSEEK = """
 {%- else %}{{ '<|im_start|>' + m.role + '\n' + m.content.split('</think>')[-1] + '<|im_end|>' }}{% endif %}
 {%- endfor %}{{ '<|im_start|>assistant\n<think>\n' }}"""
 
+_GLM = """{% for call in message.tool_calls or [] %}{{ '~<tool_call>' + call.function.name + '~' }}
+{%- for key, value in call.function.arguments | items %}
+{{- '<arg_key>' + key + '</arg_key>~<arg_value>' + (value if value is string else value | tojson) }}
+{{- '</arg_value>~' }}{% endfor %}{{ '</tool_call>' }}{% endfor %}"""
+_MINIMAX = """{% if message.tool_calls %}{{ '\n<minimax:tool_call>\n' }}{% for call in message.tool_calls %}
+{{- '<invoke name="' + call.function.name + '">\n' }}
+{%- for key, value in call.function.arguments | items %}
+{{- '<parameter name="' + key + '">' + (value if value is string else value | tojson) + '</parameter>\n' }}
+{%- endfor %}{{ '</invoke>\n' }}{% endfor %}{{ '</minimax:tool_call>' }}{% endif %}"""
+# These two misplace or lose a turn's text beside its calls, as the published ones do.
+_HARMONY = """
+{{- '<|start|>system<|message|>' + (reasoning_effort or 'medium') + (tools | tojson if tools else '') }}
+{%- for m in messages %}{{ '<|end|>' }}
+{%- if m.tool_calls %}{% set f = m.tool_calls[0].function %}
+{{- '<|start|>assistant<|channel|>analysis<|message|>' + m.thinking + '<|end|>' if m.thinking else '' }}
+{{- '<|start|>assistant to=functions.' + f.name + '<|channel|>commentary json<|message|>' }}
+{{- f.arguments | tojson + '<|call|>' }}
+{%- elif m.role == 'tool' and not (loop.previtem and loop.previtem.tool_calls) %}
+{{- raise_exception('stray') }}
+{%- else %}{{ '<|start|>' + m.role + '<|channel|>final' * (m.role == 'assistant') }}
+{{- '<|message|>' + m.content }}
+{%- endif %}{% endfor %}{{ '<|end|><|start|>assistant' }}"""
+_GEMMA = """
+{%- if tools %}{{ '<|turn>tools\n' + tools | tojson + '<|im_end|>' }}{% endif %}
+{%- for m in messages %}{{ '<|turn>' + m.role + '\n' }}
+{%- for call in m.tool_calls or [] %}{{ '<|tool_call>call:' + call.function.name + '{' }}
+{%- for key, value in call.function.arguments | dictsort %}{{ key + ':<|"|>' ~ value ~ '<|"|>,' }}{% endfor %}
+{{- '}<tool_call|>' }}{% endfor %}{{ m.content + '<|im_end|>' }}
+{%- endfor %}{{ '<|turn>assistant\n' + ('' if enable_thinking else '<|channel>thought\n<channel|>') }}"""
+
 TEMPLATES = {
     # As Flash-Next's: the prompt ends inside the thinking, unless that is off.
     "markup": _LEVELS + _TURNS.replace("CALLS", _MARKUP) + "{{ " + _OFF + " else '<think>\n' }}",
@@ -79,6 +109,11 @@ TEMPLATES = {
     "mistral-list": _MISTRAL.replace("WRITTEN", _MISTRAL_LIST),
     "mistral-named": _MISTRAL.replace("WRITTEN", _MISTRAL_NAMED),
     "deepseek": _DEEPSEEK,
+    "glm-lines": _TURNS.replace("CALLS", _GLM.replace("~", "\n")) + "{{ " + _OFF + " else '' }}",
+    "glm": _TURNS.replace("CALLS", _GLM.replace("~", "")) + "{{ " + _OFF + " else '<think>' }}",
+    "minimax": _TURNS.replace("CALLS", _MINIMAX) + "{{ '<think>\n' }}",
+    "harmony": _HARMONY,
+    "gemma": _GEMMA,
 }
 
 
@@ -88,6 +123,7 @@ CONTROLS = {
     "llama3": ("<|python_tag|>", "<|start_header_id|>"),
     "mistral-list": _MISTRAL_CONTROLS,
     "mistral-named": _MISTRAL_CONTROLS,
+    "harmony": ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
 }
 
 

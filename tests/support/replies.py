@@ -16,7 +16,10 @@ READ = Tool(name="read", parameters={"properties": {"path": TEXT, "limit": {"typ
 
 def parser_for(dialect="markup", tools=(WRITE, READ), **expectations):
     source = chat_models.TEMPLATES[dialect]
-    chat_format = format_of(source, '<tool_call>{"name"' if dialect == "json" else "")
+    chat_format = format_of(
+        source, "".join(written(dialect, [("f", {"a": 1})])) if dialect != "plain" else ""
+    )
+    expectations.setdefault("may_think", dialect == "harmony")  # or the prompt has begun its answer
     context = CallContext({tool.name: tool for tool in tools})
     return ReplyParser(chat_format.read_reply, context, Expectations(**expectations))
 
@@ -92,8 +95,7 @@ def _object(name, arguments, key="arguments"):
 def _markup(name, arguments, first, last):
     parts = [Tag("<tool_call>\n"), Tag(f"<function={name}>\n")]
     for key, value in arguments.items():
-        text = value if isinstance(value, str) else _to_json(value)
-        parts += [Tag(f"<parameter={key}>\n"), f"{text}\n", Tag("</parameter>\n")]
+        parts += [Tag(f"<parameter={key}>\n"), f"{_bare(value)}\n", Tag("</parameter>\n")]
     return [*parts, Tag("</function>\n"), Tag("</tool_call>"), "" if last else "\n"]
 
 
@@ -123,7 +125,55 @@ def _deepseek(name, arguments, first, last):
     return [*head, *body, Tag("<｜tool▁call▁end｜>"), Tag("<｜tool▁calls▁end｜>") if last else ""]
 
 
+def _bare(value):
+    return value if isinstance(value, str) else _to_json(value)
+
+
+def _glm(between):
+    def write(name, arguments, first, last):
+        parts = [Tag("<tool_call>"), name + between]
+        for key, value in arguments.items():
+            parts += [Tag("<arg_key>"), key, Tag("</arg_key>"), between]
+            parts += [Tag("<arg_value>"), _bare(value), Tag("</arg_value>"), between]
+        return [*parts, Tag("</tool_call>"), "" if last else between]
+
+    return write
+
+
+def _minimax(name, arguments, first, last):
+    parts = [Tag("<minimax:tool_call>\n") if first else "", Tag(f'<invoke name="{name}">\n')]
+    for key, value in arguments.items():
+        parts += [Tag(f'<parameter name="{key}">'), _bare(value), Tag("</parameter>"), "\n"]
+    return [*parts, Tag("</invoke>\n"), Tag("</minimax:tool_call>") if last else ""]
+
+
+def _harmony(name, arguments, first, last):
+    start = [] if first else [Tag("<|end|>"), Tag("<|start|>"), "assistant"]
+    header = [Tag("<|channel|>"), f"commentary to=functions.{name} ", Tag("<|constrain|>"), "json"]
+    return [*start, *header, Tag("<|message|>"), _to_json(arguments)]
+
+
+def _gemma_value(value):
+    if isinstance(value, str):
+        return [Tag('<|"|>'), value, Tag('<|"|>')]
+    if isinstance(value, dict):
+        members = [part for key, item in value.items() for part in (",", f"{key}:", *_gemma_value(item))]
+        return ["{", *members[1:], Tag("}")]
+    if isinstance(value, list):
+        return ["[", *[part for item in value for part in (",", *_gemma_value(item))][1:], "]"]
+    return [_to_json(value)]
+
+
+def _gemma(name, arguments, first, last):
+    return [Tag("<|tool_call>"), Tag("call:"), name, *_gemma_value(arguments), Tag("<tool_call|>")]
+
+
 _WRITERS = {
+    "glm-lines": _glm("\n"),
+    "glm": _glm(""),
+    "minimax": _minimax,
+    "harmony": _harmony,
+    "gemma": _gemma,
     "markup": _markup,
     "json": _tagged_json,
     "plain": _tagged_json,

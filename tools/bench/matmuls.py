@@ -16,9 +16,9 @@ from strata.ops.stopwatch import copy_rate, seconds
 from strata.ops.weights import Matrix, Slab
 from strata.weights.gguf_files.types import BY_NAME
 
-# Those of the matrices in Flash-Next's published files.
+# Those of the matrices in Flash-Next's published files, and of gpt-oss's experts.
 _TYPES = (
-    "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_0", "Q3_K", "Q2_0",
+    "BF16", "Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_0", "Q3_K", "Q2_0", "MXFP4",
     "IQ4_XS", "IQ4_NL", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S",
 )  # fmt: skip
 _SIZES = ("248320x2560", "10240x2560")  # rows x columns of Flash-Next's output head and delta net input

@@ -18,6 +18,8 @@ _DEVIATIONS = {
     "IQ3_XXS": 142,
     "IQ3_S": 141,
     "IQ4_XS": 1249,
+    "Q6_K": 1366,
+    "MXFP4": 2.93,
 }
 _K_QUANT_LEVELS = {"Q4_K": 16, "Q5_K": 32}
 _MAX_SUB_SCALE = 63  # six bits
@@ -46,14 +48,21 @@ class Noise:
         if kind.name in ("F32", "BF16"):  # a BF16 value is the upper half of an F32 one
             values = self._rng.standard_normal(count, np.float32) * np.float32(deviation)
             return values.view(np.uint8).reshape(count, 4)[:, 4 - kind.block_bytes :].copy()
+        if kind.name == "F16":
+            halves = (self._rng.standard_normal((count, 1), np.float32) * deviation).astype(np.float16)
+            return halves.view(np.uint8)
         blocks = self._rng.integers(0, 256, (count, kind.block_bytes), np.uint8)
-        factors = blocks.view(np.float16)  # every type here begins with its fp16 scale
+        if kind.name == "MXFP4":  # its scale is a power of two
+            blocks[:, 0] = 127 + round(math.log2(deviation / _DEVIATIONS[kind.name]))
+            return blocks
+        factors = blocks.view(np.float16)  # a block begins with its fp16 scale, but Q6_K's ends with it
         if levels := _K_QUANT_LEVELS.get(kind.name):
             blocks[:, 4:16] = 0xFF  # every sub-block has the largest scale and minimum
             factors[:, 0] = deviation / (_MAX_SUB_SCALE * levels / math.sqrt(12))
             factors[:, 1] = factors[:, 0] * ((levels - 1) / 2)  # which centres the codes on 0
         else:
-            factors[:, 0] = self._rng.choice([-1, 1], count) * deviation / _DEVIATIONS[kind.name]
+            scales = self._rng.choice([-1, 1], count) * deviation / _DEVIATIONS[kind.name]
+            factors[:, -1 if kind.name == "Q6_K" else 0] = scales
         return blocks
 
 

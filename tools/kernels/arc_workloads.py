@@ -23,6 +23,7 @@ from strata.worker.planning.plan import MemoryBudget, make_plan
 from strata.worker.planning.tower import TowerProgram
 from strata.ze.adapter import DeviceInfo
 from tools.bench import standin_tower
+from tools.references.published_families import LAYOUTS
 from tools.references.published_files import draft_header, published
 
 # The impersonated card with the same limits on a kernel, and so the same plans.
@@ -115,6 +116,8 @@ def _workloads() -> Iterator[tuple[ModelFile, str, ModelFile | None]]:
     for sizes in MODELS.values():
         yield from ((_one_layer(sizes, weights), "fp16", None) for weights in WEIGHT_TYPES)
         yield from ((_one_layer(sizes, "Q8_0"), kv, None) for kv in KV_BITS)
+    for layout in LAYOUTS.values():
+        yield from ((layout.header(layers=6), kv, None) for kv in KV_BITS)
     four_layers = published("iq3_s", layers=4)
     draft = draft_header(four_layers)
     yield from ((four_layers, kv, draft) for kv in KV_BITS)

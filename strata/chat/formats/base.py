@@ -1,7 +1,10 @@
 """The interface of a chat format."""
 
+import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from strata._types import Tool
@@ -29,6 +32,8 @@ class ChatFormat(ABC):
     before_calls: ClassVar[str] = "\n"  # between a turn's text and its calls
     fit: ClassVar[Fit] = Fit()  # what its templates need beyond what probing them shows
     thinks_unasked: ClassVar[bool] = False  # whether its models open their thinking if the prompt has not
+    thinks_before_grammar: ClassVar[bool] = False  # whether the prompt must then open it for them
+    answer_opening: ClassVar[str] = ""  # what comes before an answer's text
 
     def __init__(self, source: str) -> None:
         """`source` is the model's template."""
@@ -39,6 +44,10 @@ class ChatFormat(ABC):
     @abstractmethod
     def recognises(cls, source: str, sample: str) -> bool:
         """Whether a template is of this family. `sample` is its rendering of tools and a call."""
+
+    def closes_thinking(self, prompt: str) -> bool:
+        """Whether a prompt ends with the end of thinking."""
+        return self.thinking is not None and prompt[-64:].rstrip().endswith(self.thinking.closer)
 
     # Reading a reply.
 
@@ -60,6 +69,10 @@ class ChatFormat(ABC):
     def calls_grammar(self, builder: Builder, tools: Sequence[Tool], *, many: bool) -> str:
         """An expression for one call of `tools`, or with `many` for one or more, from their first tag on."""
 
+    def answer_grammar(self, builder: Builder, answer: str) -> str:
+        """An expression for a reply, after any thinking, whose text is the expression `answer`."""
+        return answer
+
     @abstractmethod
     def grammar_triggers(self, tools: Sequence[str]) -> Mapping[str, str]:
         """The texts with which a free reply opens a call, each with what it means to the grammar."""
@@ -77,3 +90,31 @@ class ChatFormat(ABC):
     def render(self, turns: list[Turn], render_turns: Callable[[list[Turn]], str]) -> str:
         """Renders the prompt. A format overrides this to work round its templates."""
         return render_turns(turns)
+
+
+class MarkupFormat(ChatFormat):
+    """A format in which the values of a call are bare text between tags."""
+
+    def call_arguments(self, arguments: Mapping[str, Any], spelling: Spelling) -> Mapping[str, Any]:
+        """Gives each value as the text that it was, since the templates show a string as it is."""
+        return arguments if isinstance(spelling, str) else spelling
+
+
+def render_with_text_first(
+    turns: list[Turn], render_turns: Callable[[list[Turn]], str], opener: str, layout: str
+) -> str:
+    """Renders turns with the text of each before its calls, for a template that would put it elsewhere.
+
+    `opener` is what the template writes before a call's name, and `layout` has `{}` where the text goes.
+    """
+    mark, marked = secrets.token_hex(16), list(turns)
+    for index, turn in enumerate(turns):
+        if turn.calls and turn.content:
+            first, *others = turn.calls
+            first = replace(first, name=f"{mark}{index};{first.name}")
+            marked[index] = replace(turn, content="", calls=[first, *others])
+
+    def restore(match: re.Match[str]) -> str:  # a result repeats the name, without the opener
+        return layout.format(turns[int(match[2])].content) + opener if match[1] else ""
+
+    return re.sub(f"({re.escape(opener)})?{mark}([0-9]+);", restore, render_turns(marked))

@@ -8,7 +8,7 @@ from strata.chat.formats.base import ChatFormat
 from strata.chat.grammars.builder import BREAK, Builder
 from strata.chat.grammars.json_arguments import call_object
 from strata.chat.parsing.calls import CallReader
-from strata.chat.parsing.markup_calls import CALL, CALL_END
+from strata.chat.parsing.markups import CALL, CALL_END
 from strata.chat.parsing.tagged_calls import TAGGED_READERS
 from strata.chat.turns import Call
 

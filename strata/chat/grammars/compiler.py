@@ -40,7 +40,11 @@ def compile_matcher(
 
     def attempt(schema: Mapping[str, Any] | None, chosen: Sequence[Tool]) -> LLMatcher:
         builder = Builder(token_table.tokenizer.controls, fidelity)
-        forms = [] if schema is None else [builder.json(schema, ANSWER_LAYOUT)]
+        forms = (
+            []
+            if schema is None
+            else [chat_format.answer_grammar(builder, builder.json(schema, ANSWER_LAYOUT))]
+        )
         try:
             if chosen:
                 forms.append(chat_format.calls_grammar(builder, chosen, many=many_calls))

@@ -30,13 +30,14 @@ from strata.chat.schemas import ANNOTATIONS, COMBINERS, TYPES, Schema, Variant
 # An object or array with one of these is left to llguidance.
 UNTRACKED_KEYWORDS = ("enum", "const", "patternProperties", "minProperties", "maxProperties", "prefixItems")
 
-_OTHER_KEY = r'/"[^"\\\x00-\x1F]{0,256}"/'
 _ANY_OBJECT = {"type": "object"}
 _MAX_RULES = 20_000  # for one tool; unions and references multiply
 
 
 class JsonArguments:
     """Writes the rules for the values in one tool's schema."""
+
+    _other_key = r'/"[^"\\\x00-\x1F]{0,256}"/'
 
     def __init__(self, builder: Builder, tool: Tool) -> None:
         fidelity = builder.fidelity[tool.name]
@@ -128,15 +129,18 @@ class JsonArguments:
         builder, order = self._builder, AnyOrder(list(members), variant.required, has_others=bool(others))
         member, after = builder.new_name(), builder.new_name()
         alternatives = [
-            f"{literal(to_json(key))} {COLON} {self._named(members[key])} {after}::{state}{condition}"
+            f"{literal(self._key(key))} {COLON} {self._named(members[key])} {after}::{state}{condition}"
             for key, (state, condition) in order.members.items()
         ]
         if others:
-            other_key = builder.terminal(f"{_OTHER_KEY} & ~{any_literal(map(to_json, variant.keys))}")
+            other_key = builder.terminal(f"{self._other_key} & ~{any_literal(map(self._key, variant.keys))}")
             alternatives.append(f"{other_key} {COLON} {self._named(others)} {after}::_")
         builder.define(f"{member}::_", alternatives)
         builder.define(f"{after}::_", [f"{COMMA} {member}::_{order.if_more}", f'"}}"{order.if_complete}'])
         return f'"{{" {member}::0x0' if variant.required else f'"{{" ({member}::0x0 | "}}")'
+
+    def _key(self, key: str) -> str:
+        return to_json(key)
 
     def _array(self, variant: Variant) -> str:
         least = max([0, *_counts(variant, "minItems")])

@@ -1,4 +1,4 @@
-"""Reads a call in Qwen's markup, in which values are bare text between tags:
+"""Reads a call in a markup, in which values are bare text between tags. Qwen's is
 
     <tool_call>
     <function=write>
@@ -12,50 +12,41 @@ A regular call is streamed. At the first tag that is out of place, the reader wa
 and `markup_repair` works out whether that tag is a slip or a quotation.
 """
 
-import re
 from collections.abc import Mapping
 
 from strata.chat.parsing.calls import CallSink, NotACallError
 from strata.chat.parsing.feed import NO_WORDS, Feed, Parse, Words
-from strata.chat.parsing.json_calls import read_arguments, read_name, take_closers
+from strata.chat.parsing.json_calls import read_arguments, take_closers
 from strata.chat.parsing.markup_repair import OpenCall, repair
+from strata.chat.parsing.markups import Markup
 from strata.chat.parsing.values import is_always_string, to_json, typed_arguments
 from strata.chat.schemas import Schema
 
-CALL, CALL_END = "<tool_call>", "</tool_call>"
-FUNCTION, FUNCTION_END = "<function=", "</function>"
-PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
 
-_CLOSERS = (PARAMETER_END, FUNCTION_END, CALL_END)
-_TAGS = (CALL, FUNCTION, PARAMETER, *_CLOSERS, *(closer.replace(">", "\n") for closer in _CLOSERS))
-# The line break before a tag belongs to the tag, so it is held back with it.
-_TAGS_IN_VALUE = Words(line_break + tag for tag in _TAGS for line_break in ("", "\n"))
-_MISSPELT_PARAMETER = re.compile(r"""(?m)^</?param\w*(?:=| name=| |>)["']?(.+?)["']?>$""")
-
-
-def read_function(calls: CallSink, *, marked: bool) -> Parse[None]:
-    """Reads a call from its `<function=`. `marked` says whether `<tool_call>` came before that."""
+def read_function(calls: CallSink, markup: Markup, *, marked: bool) -> Parse[None]:
+    """Reads a call from its function's opening tag. `marked` says whether the tag for calls has come."""
     feed = calls.feed
-    name = yield from _read_tag(feed, FUNCTION)
+    name = yield from markup.read_name(feed)
     if name is None:
         raise NotACallError
     if marked and name in calls.context.tools:
         calls.begin(name)
-    while (yield from feed.look_after_space(FUNCTION)):
-        if (yield from _read_tag(feed, FUNCTION)) != name:
+    while (yield from feed.look_after_space(markup.function)):
+        if (yield from markup.read_name(feed)) != name:
             raise NotACallError
-    # For a tool that has parameters, a `</parameter>` here would end one that has lost its name.
-    closers = (FUNCTION_END, CALL_END) if calls.context.schema(name).keys else _CLOSERS
-    following = yield from feed.look_after_space(PARAMETER, "{", *closers)
+    closers = list(markup.closers.values())
+    if calls.context.schema(name).keys:  # then a value's closing tag here would end one that has lost its key
+        closers.remove(markup.parameter_end)
+    following = yield from feed.look_after_space(markup.parameter, "{", *closers)
     if following is None:  # a tag that prose only mentions
         raise NotACallError
     if not calls.inside:
         calls.begin(name)
 
-    if following == PARAMETER:
-        yield from _read_parameters(calls, calls.context.schema(name))
+    if following == markup.parameter:
+        yield from _read_parameters(calls, markup, calls.context.schema(name))
         return
-    if following == "{":  # Llama 3's form, which Qwen's models also fall into
+    if following == "{":  # Llama 3's form, which other models also fall into
         yield from read_arguments(calls)
         declared = calls.context.schema(name).keys
         if declared and not calls.arguments().keys() <= declared:  # a value whose opening tag was dropped
@@ -63,7 +54,7 @@ def read_function(calls: CallSink, *, marked: bool) -> Parse[None]:
     else:
         calls.add("{}")
     closed = yield from take_closers(calls, closers)
-    if (yield from feed.look_after_space(PARAMETER)) or not (closed or (yield from calls.is_at_end())):
+    if (yield from feed.look_after_space(markup.parameter)) or not (closed or (yield from calls.is_at_end())):
         raise NotACallError
     calls.finish()
 
@@ -71,9 +62,10 @@ def read_function(calls: CallSink, *, marked: bool) -> Parse[None]:
 class _Arguments:
     """Writes a call's JSON as the bare text of its parameters arrives. A string is streamed."""
 
-    def __init__(self, calls: CallSink, schema: Schema) -> None:
+    def __init__(self, calls: CallSink, markup: Markup, schema: Schema) -> None:
         self.texts: dict[str, str] = {}  # of the parameters that have ended
         self._calls = calls
+        self._markup = markup
         self._schema = schema
         # In a union, a later argument may decide the type of an earlier one, so all wait for the end.
         self._waits = len(schema.objects) > 1
@@ -102,7 +94,7 @@ class _Arguments:
     def finish(self) -> None:
         missing = self._schema.keys - self.texts.keys()
         for text in self.texts.values():
-            if missing and not missing.isdisjoint(_MISSPELT_PARAMETER.findall(text)):
+            if "<" in text and any(key in text and self._markup.hides(key, text) for key in missing):
                 raise NotACallError  # that parameter has ended up in this one's value
         if self._waits:
             self._write_typed(self.texts)
@@ -118,32 +110,34 @@ class _Arguments:
         self._written += 1
 
 
-def _read_parameters(calls: CallSink, schema: Schema) -> Parse[None]:
-    feed, arguments = calls.feed, _Arguments(calls, schema)
-    key = yield from _read_tag(feed, PARAMETER)
+def _read_parameters(calls: CallSink, markup: Markup, schema: Schema) -> Parse[None]:
+    feed, arguments, closer = calls.feed, _Arguments(calls, markup, schema), markup.parameter_end
+    key = yield from markup.read_key(feed)
     if key is None:
         raise NotACallError
     while True:
         arguments.open(key)
-        yield from _take_trailing_spaces(feed)
+        if markup.padding:
+            yield from _take_trailing_spaces(feed)
         after_tag = feed.at
-        on_own_lines = bool((yield from feed.take("\n")))
+        is_padded = bool((yield from feed.take(markup.padding)))
         start = feed.at
-        tag = yield from feed.take_until(_TAGS_IN_VALUE, arguments.extend)
-        text = feed.text[start : feed.at - len(tag or "")]
-        if tag == f"\n{PARAMETER_END}" or (tag == PARAMETER_END and not (on_own_lines and text)):
+        tag = yield from feed.take_until(markup.tags_in_value, arguments.extend)
+        text = feed.text[start : feed.at - len((tag if markup.padding else closer) or "")]
+        if tag == f"\n{closer}" or (tag == closer and not (is_padded and text)):
             after_value = feed.at
-            following = yield from _read_tag(feed, PARAMETER)
+            following = yield from markup.read_key(feed)
             if following in schema.keys and following != key and following not in arguments.texts:
                 arguments.close(key, text)
                 key = following
                 continue
             feed.at = after_value
-            if (yield from _take_regular_end(calls)):
+            if (yield from _take_regular_end(calls, markup)):
                 arguments.close(key, text)
                 arguments.finish()
                 return
-        yield from _read_irregular_rest(calls, arguments, OpenCall(schema, arguments.texts, key, after_tag))
+        call = OpenCall(markup, schema, arguments.texts, key, after_tag)
+        yield from _read_irregular_rest(calls, arguments, call)
         return
 
 
@@ -158,17 +152,20 @@ def _take_trailing_spaces(feed: Feed) -> Parse[None]:
         feed.at = after_tag
 
 
-def _take_regular_end(calls: CallSink) -> Parse[bool]:
+def _take_regular_end(calls: CallSink, markup: Markup) -> Parse[bool]:
     """Takes the closing tags, if the reply ends or another call begins after them.
 
     With anything else after them they may be a quotation, and the value may go on.
     """
     feed = calls.feed
-    if not (
-        (yield from feed.take_after_space(FUNCTION_END)) and (yield from feed.take_after_space(CALL_END))
-    ):
+    if not (yield from feed.take_after_space(markup.function_end)):
         return False
-    return bool((yield from feed.look_after_space(CALL))) or (yield from calls.is_at_end())
+    if markup.shares_block and (yield from feed.look_after_space(markup.function)):
+        return True
+    if markup.block_end and not (yield from feed.take_after_space(markup.block_end)):
+        return False
+    next_call = markup.block or markup.function
+    return bool((yield from feed.look_after_space(next_call))) or (yield from calls.is_at_end())
 
 
 def _read_irregular_rest(calls: CallSink, arguments: _Arguments, call: OpenCall) -> Parse[None]:
@@ -185,12 +182,3 @@ def _read_irregular_rest(calls: CallSink, arguments: _Arguments, call: OpenCall)
         arguments.close(key, value)
     feed.at = reading.end
     arguments.finish()
-
-
-def _read_tag(feed: Feed, opening: str) -> Parse[str | None]:
-    """The name in the `<function=NAME>` or `<parameter=NAME>` that comes next. Its `>` may be missing."""
-    if not (yield from feed.take_after_space(opening)):
-        return None
-    name = yield from read_name(feed, "<>")
-    closed = (yield from feed.take(">")) or (yield from feed.peek()) == "\n"
-    return name if name and closed else None

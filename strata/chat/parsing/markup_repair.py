@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from strata.chat.parsing.calls import CallContext, NotACallError
+from strata.chat.parsing.markups import BLOCK, FUNCTION, PARAMETER, Markup
 from strata.chat.parsing.values import can_hold
 from strata.chat.schemas import Schema
 
@@ -26,21 +27,13 @@ _MISPLACED = 1  # a real tag that shares its line with a value, or prose after a
 _QUOTED = (0, 1, 4)
 _QUOTED_MISSING_PARAMETER = 3  # for an opening tag that the call could really use
 
-_CLOSING_ORDER = ("parameter", "function", "tool_call")
-_TAG = re.compile(
-    r"<(?P<named>parameter|function)=(?P<name>[^<>\n]{1,258})(?:>(?: {1,8}(?=\n))?|(?=\n))"
-    r"|</(?P<closed>parameter|function|tool_call)(?:>|(?=\n))"
-    r"|<(?P<call>tool_call)>"
-    r"|(?<=</parameter>\n)</(?P<misnamed>[\w.-]+)>(?=\n</tool_call>)"  # such as `</invoke>` for `</function>`
-    # XML that a value quotes can have elements of these names, whose closing tags look like ours.
-    r"|<(?P<foreign>parameter|function|tool_call)(?:\s[^<>]{0,1000})?(?<!/)>"
-)
-_CUT_TAG = re.compile(r"</?[a-z_]*\Z")
+_CUT_TAG = re.compile(r"</?[a-z_:]*\Z")
 
 
 class OpenCall(NamedTuple):
     """A call that was regular up to the opening tag of the parameter `key`."""
 
+    markup: Markup
     schema: Schema
     earlier: Mapping[str, str]  # the parameters before that one
     key: str
@@ -98,7 +91,7 @@ class _Quotations:
         """`missing` are the declared parameters that the call has not had yet."""
         self.settled_cost = 0
         self.open_cost = 0  # of the opening tags that have no partner yet
-        self.has_stray_closer = False  # a `</parameter>` that looks real
+        self.has_stray_closer = False  # a value's closing tag that looks real
         self.orphans: tuple[str, ...] = ()
         self.suspects: tuple[str, ...] = ()
         self._compact, self._missing = compact, missing
@@ -114,7 +107,7 @@ class _Quotations:
                 return False
             self.settled_cost += cost
             return True
-        if tag.kind == "parameter" and tag.name in self._missing and not self._open["function", True]:
+        if tag.kind == PARAMETER and tag.name in self._missing and not self._open[FUNCTION, True]:
             cost = max(cost, _QUOTED_MISSING_PARAMETER)
             if tag.alone_on_line:
                 self.suspects += (tag.name,)
@@ -133,14 +126,16 @@ class _Search:
 
     def __init__(self, text: str, call: OpenCall, context: CallContext, cut: bool) -> None:
         self._text, self._call, self._context, self._cut = text, call, context, cut
-        self._declared = call.schema.keys
+        self._markup, self._declared = call.markup, call.schema.keys
         self._spend(1)
-        self._tags = _find_tags(text, call.value_start)
+        self._tags = _find_tags(call.markup, text, call.value_start)
         self._spend(len(self._tags))
-        self._rest_costs = _stray_closer_costs(self._tags)
-        functions = [index for index, tag in enumerate(self._tags) if tag.kind == "function" and tag.name]
+        self._rest_costs = _stray_closer_costs(self._tags, call.markup.shares_block)
+        functions = [index for index, tag in enumerate(self._tags) if tag.kind == FUNCTION and tag.name]
         self._last_function = max(functions, default=-1)
-        cut_tag = _CUT_TAG.search(text, max(len(text) - len("</tool_call"), 0))
+        cut_tag = _CUT_TAG.search(
+            text, max(len(text) - len(call.markup.block_end or call.markup.function_end), 0)
+        )
         self._content_end = len(text[: cut_tag.start() if cut_tag else None].rstrip())
         self._waiting: list[tuple[int, int, _Partial]] = []
         self._order = itertools.count()
@@ -160,14 +155,23 @@ class _Search:
         for index in range(partial.next_tag, len(self._tags)):
             self._spend(1)
             tag = self._tags[index]
-            is_own_opener = tag.kind == "parameter" and tag.name == partial.key
+            is_own_opener = tag.kind == PARAMETER and tag.name == partial.key
             if is_own_opener and not self._text[partial.value_start : tag.start].strip():  # doubled
                 self._queue(replace(partial, value_start=tag.end, next_tag=index + 1))
                 return
+            if (
+                tag.kind == PARAMETER
+                and tag.start == partial.value_start
+                and not (tag.name or tag.closes or tag.foreign)
+            ):
+                # A tag without a key may be doubled too, or begin a quotation.
+                self._queue(
+                    replace(partial, cost=partial.cost + _SLIP, value_start=tag.end, next_tag=index + 1)
+                )
             if not tag.foreign:
                 self._end_value(partial, index, quoted)
             stray = quoted.add(tag)
-            if stray and tag.kind == "parameter" and (compact or tag.alone_on_line):
+            if stray and tag.kind == PARAMETER and (compact or tag.alone_on_line):
                 quoted.has_stray_closer = True
                 if orphan := self._text_after(index):
                     quoted.orphans += (orphan,)
@@ -181,16 +185,18 @@ class _Search:
         first = self._tags[index]
         closers, following = self._closers_from(index)
         raw = self._text[partial.value_start : first.start]
-        value = raw.removeprefix("\n").removesuffix("\n")
+        markup = self._markup
+        ending = markup.padding if first.closes and first.kind == PARAMETER else markup.separator
+        value = raw.removeprefix(markup.padding).removesuffix(ending)
         cost, doubtful = partial.cost + quoted.settled_cost + quoted.open_cost, partial.doubtful
         if value and not (first.starts_line or self._is_compact(partial.value_start)):
             cost += _MISPLACED
             doubtful = doubtful or not raw.rpartition("\n")[2].strip()  # the value may be indented as well
 
-        own_closers = [tag for tag in closers if tag.kind == "parameter"]
+        own_closers = [tag for tag in closers if tag.kind == PARAMETER]
         if not own_closers:
             before = self._tags[index - 1] if index > partial.next_tag else None
-            if before and before.closes and before.kind == "parameter" and before.joins_next:
+            if before and before.closes and before.kind == PARAMETER and before.joins_next:
                 return  # that one is the value's own, if the value ends here
             cost += _SLIP
             doubtful = doubtful or quoted.has_stray_closer or _has_unclear_end(raw, self._declared)
@@ -198,6 +204,8 @@ class _Search:
             cost += _SWAP
         for one, other in itertools.pairwise(own_closers):  # an empty value may lie between them
             doubtful = doubtful or self._text.count("\n", one.end, other.start) > 1
+            # Without padding, a value that ends by quoting the tag looks the same.
+            doubtful = doubtful or (not markup.padding and one.end == other.start)
         ended = replace(
             partial,
             cost=cost,
@@ -206,10 +214,11 @@ class _Search:
             orphans=partial.orphans + quoted.orphans,
             suspects=partial.suspects + quoted.suspects,
         )
-        if following and following.kind == "parameter" and following.name:
+        if following and following.kind == PARAMETER and following.name:
             surplus = len(closers) - 1 if own_closers else len(closers)
-            # After `</tool_call>`, the parameter may belong to a call that lost its name.
-            doubtful = doubtful or any(tag.kind == "tool_call" for tag in closers)
+            # Where a call could begin, the parameter may belong to one that lost its name.
+            outer = (BLOCK,) if markup.block and not markup.shares_block else (BLOCK, FUNCTION)
+            doubtful = doubtful or any(tag.kind in outer for tag in closers)
             ended = replace(ended, cost=cost + _SLIP * surplus, doubtful=doubtful)
             self._open_parameter(ended, index + len(closers))
         elif closers:
@@ -228,18 +237,21 @@ class _Search:
 
     def _end_call(self, ended: _Partial, closers: Sequence[_Tag], following: _Tag | None, rest: int) -> None:
         kinds, last = [tag.kind for tag in closers], closers[-1]
-        dropped = {"function", "tool_call"} - set(kinds)
+        order, is_unclosed = list(self._markup.closers), set(kinds) == {PARAMETER}
+        if self._markup.shares_block and following and following.kind == FUNCTION:
+            order.remove(BLOCK)
+        dropped = set(order[1:]) - set(kinds)
         cost = ended.cost + _SLIP * (len(dropped) + len(kinds) - len(set(kinds))) + self._rest_costs[rest]
         at_end = last.end >= self._content_end
         # A limit may have cut the value after tags that it quotes, unless a later call shows them to be real.
-        if self._cut and rest > self._last_function and not (at_end and last.kind == "tool_call"):
+        if self._cut and rest > self._last_function and not (at_end and last.kind == order[-1]):
             return
         if not at_end and not following:  # prose follows
-            if len(dropped) == 2 or not (last.ends_line or tuple(kinds) == _CLOSING_ORDER):
+            if is_unclosed or not (last.ends_line or kinds == order):
                 return
             cost += _MISPLACED
         # With nothing to say that the call is complete, a parameter that it lacks may have been due.
-        unsure = len(dropped) == 2 and (not self._declared or bool(self._missing(ended.values)))
+        unsure = is_unclosed and (not self._declared or bool(self._missing(ended.values)))
         texts = None if ended.doubtful or unsure else self._certain_texts(ended, repaired=cost > 0)
         self._offer(cost, None if texts is None else Reading(texts, len(self._text) if at_end else last.end))
 
@@ -272,7 +284,7 @@ class _Search:
 
     def _is_compact(self, value_start: int) -> bool:
         """Whether a value shares its line with its tags."""
-        return not self._text.startswith("\n", value_start)
+        return not (self._markup.padding and self._text.startswith("\n", value_start))
 
     def _text_after(self, index: int) -> str:
         """The text between a tag and the next one of ours, without a misspelt tag at its start."""
@@ -295,16 +307,13 @@ class _Search:
             raise NotACallError
 
 
-def _find_tags(text: str, start: int) -> list[_Tag]:
-    matches = list(_TAG.finditer(text, start))
+def _find_tags(markup: Markup, text: str, start: int) -> list[_Tag]:
+    matches = list(markup.any_tag.finditer(text, start))
     edges = [start, *(edge for match in matches for edge in match.span()), len(text)]
     gaps = [text[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True)]  # around the tags
     return [
         _Tag(
-            kind=match["named"] or match["closed"] or match["call"] or match["foreign"] or "function",
-            closes=bool(match["closed"] or match["misnamed"]),
-            name=match["name"] and match["name"].strip().strip("\"'"),
-            foreign=bool(match["foreign"]),
+            *markup.meaning(match),
             start=match.start(),
             end=match.end(),
             starts_line=before.endswith("\n") or not before.strip(),
@@ -323,12 +332,14 @@ def _quotation_cost(tag: _Tag, compact: bool) -> int:
     return _QUOTED[sides.count(True)]
 
 
-def _stray_closer_costs(tags: Sequence[_Tag]) -> list[int]:
+def _stray_closer_costs(tags: Sequence[_Tag], shares_block: bool) -> list[int]:
     """For each index, the cost of the closing tags from there on that nothing from there on opens."""
     costs, unmatched = [0], defaultdict[tuple[str, bool], list[int]](list)
     for tag in reversed(tags):
         total = costs[-1]
-        if tag.closes:
+        if tag.kind == BLOCK and shares_block:
+            pass  # it may close the one that is open
+        elif tag.closes:
             unmatched[tag.kind, tag.alone_on_line].append(cost := _quotation_cost(tag, compact=False))
             total += cost
         else:

@@ -60,15 +60,17 @@ class Thinking(NamedTuple):
 
     opener: str
     closer: str
-    padding: str = "\n"  # between the tags and the text. Twice that follows the closer
+    padding: str = "\n"  # between the tags and the text
+    before: str = ""  # the opener
+    after: str | None = None  # the closer, if not twice the padding
 
     @property
     def opening(self) -> str:
-        return self.opener + self.padding
+        return self.before + self.opener + self.padding
 
     @property
     def closing(self) -> str:
-        return self.padding + self.closer + 2 * self.padding
+        return self.padding + self.closer + (2 * self.padding if self.after is None else self.after)
 
 
 class Expectations(NamedTuple):
@@ -181,6 +183,15 @@ class ReplyParser:
                     feed.answer_start = feed.at
         if not self._called and not self.unfinished:
             content.flush()
+
+    def read_calls(self, reader: CallReader, start: int) -> Parse[None]:
+        """Reads calls that something from `start` on has announced. If that fails, the rest is content."""
+        calls = CallSink(self.feed, self.context, self.add)
+        calls.start = start
+        try:
+            yield from reader(calls)
+        except (NotACallError, TooDeepError):
+            yield from self._give_up(calls, _Trimmed(self.add))
 
     @property
     def _may_look(self) -> bool:

@@ -122,7 +122,7 @@ def _value_variants(schema: Schema, objects: Sequence[Variant], key: str) -> lis
 def _matching_json(schema: Schema, text: str, variants: Sequence[Variant]) -> str | None:
     """The JSON that bare text stands for under one of `variants`. A string is the last choice."""
     others = [variant for variant in variants if variant.types - {"string"}]
-    if others and (spelled := _as_json(text)):
+    if others and (spelled := as_json(text)):
         value = from_json(spelled)
         if not isinstance(value, str) and is_valid(schema, others, value):
             return spelled
@@ -134,13 +134,13 @@ def _likeliest_json(text: str, variants: Sequence[Variant]) -> str:
     types = frozenset().union(*(variant.named_types for variant in variants))
     if types == TYPES:
         types = frozenset().union(*(variant.types for variant in variants))
-    spelled = _as_json(text) if types - {"string"} else None
+    spelled = as_json(text) if types - {"string"} else None
     if spelled and ("string" not in types or (spelled == "null" and "null" in types)):
         return spelled
     return to_json(text)
 
 
-def _as_json(text: str) -> str | None:
+def as_json(text: str) -> str | None:
     """`text` as valid JSON, or None. The model's own spelling is kept, so no digit of a number is lost."""
     feed, pieces = Feed(text.strip(), ended=True), list[str]()
     next(read_json(feed, pieces.append), None)

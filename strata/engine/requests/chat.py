@@ -118,6 +118,8 @@ class ChatPrompt:
             self._steer_thinking(tags, variables.get("enable_thinking"))
             if options.reply_reasoning:
                 self._resume_thinking(tags, template.quoted(options.reply_reasoning))
+        if options.reply_start:
+            self._text += template.format.answer_opening
         self.characters = len(self._text)
 
     @cached_property
@@ -177,7 +179,9 @@ class ChatPrompt:
         """Opens or closes the thinking where the template has not. `enabled` is None if nobody has said."""
         template, ending = self._template, self._text[-64:].rstrip()
         disabled = enabled is not None and not enabled
-        if ending.endswith(tags.closer):
+        is_bound = self._options.binds_answer or self._options.binds_calls
+        is_due = enabled or (is_bound and template.format.thinks_before_grammar)
+        if template.format.closes_thinking(self._text):
             return
         if ending.endswith(tags.opener):
             if disabled:  # a template without a switch
@@ -186,7 +190,7 @@ class ChatPrompt:
         elif disabled or (enabled is None and template.closes_thinking):
             if template.format.thinks_unasked and not template.has_thinking_switch:
                 self._text += tags.opening + tags.closing
-        elif template.has_thinking_switch or (enabled and template.format.thinks_unasked):
+        elif template.has_thinking_switch or (is_due and template.format.thinks_unasked):
             self._text += tags.opening  # as the model would, but now a budget or a grammar can know of it
             self._in_thinking = self.thinks = True
         else:
@@ -196,7 +200,9 @@ class ChatPrompt:
         """Puts the thinking of a reply that has been begun in place of the prompt's open or empty block."""
         before, opened, block = self._text.rpartition(tags.opener)
         has_block = bool(opened) and block.strip() in ("", tags.closer)
-        self._text = (before if has_block else self._text) + tags.opening + reasoning
+        self._text = (
+            (before.removesuffix(tags.before) if has_block else self._text) + tags.opening + reasoning
+        )
         if not self._in_thinking:
             self._text += tags.closing
 

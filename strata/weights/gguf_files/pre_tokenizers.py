@@ -27,6 +27,11 @@ _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACE
 )
+_O200K = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{_SUFFIX[:-1]}?"
+    rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{_SUFFIX[:-1]}?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACE
+)
 
 # Of names with the same patterns, the converter writes the first.
 PRE_TOKENIZERS = {
@@ -43,6 +48,11 @@ PRE_TOKENIZERS = {
     "smaug-bpe": PreTokenizer((_LLAMA3,)),
     "dbrx": PreTokenizer((_LLAMA3,)),
     "tekken": PreTokenizer((_TEKKEN,), whole_words=True, add_bos=True),
+    "gpt-4o": PreTokenizer((_O200K,)),
+    "minimax-m2": PreTokenizer((_O200K,)),
+    "glm4": PreTokenizer(
+        (_LLAMA3,), whole_words=True, stops=("<|endoftext|>", "<|user|>", "<|observation|>")
+    ),
     # What llama.cpp does for a file that names none.
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", r"[0-9][0-9][0-9]")),
 }
