@@ -31,6 +31,7 @@
 // Stands for LOCAL_ID where that is divided by a multiple of 16. A run then loads once for all its lanes.
 #define RUN_START (16 * RUN)
 
+#define LATE_VALUES (SIZE >= 256 && !RATIO)  // without room, they would spill while keys are scored
 #define LOADS (ROOMY ? 1 : 2)  // in which a stretch's values pass through local memory
 #define LOAD (STRETCH / LOADS)     // cells
 
@@ -208,11 +209,12 @@ WG_KERNEL void attend_rows(ATTEND_PARAMETERS) {
         uint cell = RATIO ? selected_cell(selection, kept, GRID(2), at) : paged_cell(pages, row.table, at);
         find_entries(pages, selection, kv_heads, splits, kept, entries, HELD / 2, RATIO, row.table,
                      start, seen);
-        fetch(held_values, values, VALUE_BITS, entries, HELD / 2, RATIO, seen - start);
-        find_entries(pages, selection, kv_heads, splits, kept, entries, HELD / 2, RATIO, row.table,
-                     start + LOAD, seen);
+        if (!LATE_VALUES) fetch(held_values, values, VALUE_BITS, entries, HELD / 2, RATIO, seen - start);
         wg_sync();
         score_slices(&slm, own, count, keys, entry_of(cell, kv_head, kv_heads));
+        if (LATE_VALUES) fetch(held_values, values, VALUE_BITS, entries, HELD / 2, RATIO, seen - start);
+        find_entries(pages, selection, kv_heads, splits, kept, entries, HELD / 2, RATIO, row.table,
+                     start + LOAD, seen);
         wg_sync();
         stat = weigh(&slm, stat, hidden_from(row.position) - start, seen - start);
         put(&slm, held_values);

@@ -1,10 +1,12 @@
 // Rotary position embedding, and the way into the KV cache.
-#define GPU_WG_SIZE 64
+#ifndef MAX_SIZE
+#define MAX_SIZE 256
+#endif
+#define GPU_WG_SIZE (MAX_SIZE / 4)
 #include "cache.h"
 #include "common/activations.h"
 #include "rope.h"
 
-#define MAX_SIZE 512
 #define KEY_BITS CONSTANT(0, 16)
 #define VALUE_BITS CONSTANT(1, 16)
 
@@ -101,13 +103,11 @@ INLINE Inputs inputs_of(global const float *head, global const float *weights, g
                     CONST_VECS(angles)[at],     CONST_VECS(angles + rotary_dim)[at]};
 }
 
-INLINE bool is_early(uint i) { return WG_SIZE > 1 && i < WG_SIZE; }
-
-// `early` is the work-item's first Vec of the head.
+// On a GPU, `early` is the work-item's Vec of the head.
 INLINE float inverse_rms(global const float *head, Vec early, uint size, float epsilon, local ReductionSpace space) {
     Vec squares = 0;
     for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE) {
-        Vec part = is_early(i) ? early : CONST_VECS(head)[i];
+        Vec part = WG_SIZE == 1 ? CONST_VECS(head)[i] : early;
         squares = fma(part, part, squares);
     }
     return rsqrt(wg_sum(sum_of(squares), space) / size + epsilon);
@@ -132,14 +132,13 @@ WG_KERNEL void rotate(global float *queries, global uchar *keys, global uchar *v
         uint head = query ? h : h - heads;
         ulong start = (ulong)GRID(0) * stride + head * (query ? q_step : size);
         global const float *x = (query ? q : k) + start, *weights = query ? q_weights : k_weights;
-        // A GPU's work-item seldom has a second Vec, and asks for all that its first needs before it waits.
+        // A GPU's work-item has one Vec at most, and asks for all that it needs before it waits for any.
         uint own = SMALLER(LOCAL_ID, size / VEC - 1);
         Inputs early = inputs_of(x, weights, angles, rotary_dim, own);
         Vec early_value = query ? 0 : CONST_VECS(v + start)[own];
         float scale = weights ? inverse_rms(x, early.x, size, epsilon, space) : 1;
         for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE) {
-            Inputs in = early;
-            if (!is_early(i)) in = inputs_of(x, weights, angles, rotary_dim, i);
+            Inputs in = WG_SIZE == 1 ? inputs_of(x, weights, angles, rotary_dim, i) : early;
             Vec y = in.x * scale * in.weight;
             if (i < rotary_dim / VEC) {
                 Vec partner = adjacent ? swap_neighbours(y) : in.partner * scale * in.partner_weight;
@@ -157,7 +156,7 @@ WG_KERNEL void rotate(global float *queries, global uchar *keys, global uchar *v
         store_entry(keys, KEY_BITS, size, entry, result);
         scale = norms_values ? inverse_rms(v + start, early_value, size, epsilon, space) : 1;
         for (uint i = LOCAL_ID; i < size / VEC; i += WG_SIZE)
-            result[i] = scale * (is_early(i) ? early_value : CONST_VECS(v + start)[i]);
+            result[i] = scale * (WG_SIZE == 1 ? CONST_VECS(v + start)[i] : early_value);
         if (value_mix(VALUE_BITS) > 1) mix(result, size, value_mix(VALUE_BITS));
         store_entry(values, VALUE_BITS, size, entry, result);
     }

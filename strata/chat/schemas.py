@@ -291,7 +291,8 @@ def matches_string(keyword: str, rule: object, text: str) -> bool | None:
     matcher = _string_matcher(keyword, rule).deep_copy() if isinstance(rule, str) else None
     if matcher is None or matcher.is_error():
         return None
-    spelled = list(json.dumps(text, ensure_ascii=False).encode(errors="replace"))
+    # llguidance wants DEL escaped, and Python leaves it as it is.
+    spelled = list(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f").encode(errors="replace"))
     return matcher.try_consume_tokens(spelled) == len(spelled) and matcher.is_accepting()
 
 

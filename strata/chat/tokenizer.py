@@ -152,6 +152,8 @@ class Tokenizer:
 
         self.size = len(vocabulary.tokens)
         self.stop_ids: frozenset[int] = vocabulary.stop_ids
+        # Those after which a message of a conversation is over.
+        self.turn_ends = self.stop_ids | {token for text, token in controls.items() if text == "<|end|>"}
         self.controls: Mapping[str, int] = controls  # by spelling
         self.tags = frozenset(controls.keys() | vocabulary.tags)  # the spellings that a message only quotes
         # The spelling of the token in each role that the file fills, such as "bos" and "eos".

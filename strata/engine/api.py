@@ -79,6 +79,7 @@ class Engine:
                 max_context=context,
                 stop_ids=text.stop_ids,
                 thinks_by_default=text.thinks_by_default,
+                turn_ends=text.turn_ends,
             )
             logger.info("loaded %s on %s with a context of %d", resolved.file.path, device, context)
             vocabulary = await build_draft_vocabulary(resolved, text, ready.draft_vocabulary)

@@ -32,7 +32,7 @@ class PromptStreamer:
     """Sends each layer's absent experts into one of two areas, so that one is filled while the other is read.
 
     A chunk that will choose nearly all sends them while the layer before runs. Any other waits for each
-    router, and sends only what that chose.
+    router, and sends only what that chose, as every chunk does on a card with room for only one area.
 
     Packing an expert from disk is a kernel, which would wait for the layer that is running, and the disk with
     it. So where copies have an engine of their own, what is sent ahead is packed between the two layers.
@@ -43,12 +43,13 @@ class PromptStreamer:
         device: Device,
         uploader: Uploader,
         tiers: Tiers,
-        areas: Sequence[Mapping[int, Sequence[Buffer]]],  # two, each with slots of every size
+        areas: Sequence[Mapping[int, Sequence[Buffer]]],  # each with slots of every size
         layers: Sequence[int],  # those that a prompt passes
         timeout: float,
     ) -> None:
         self._queue = device.copy
         self._packs_late = device.copy is not device.compute
+        self._may_send_ahead = len(areas) > 1
         self._uploader = uploader
         self._tiers = tiers
         self._timeout = timeout
@@ -57,8 +58,8 @@ class PromptStreamer:
         self._other_area: dict[int, Slots] = {}
         for turn, layer in enumerate(layers):
             size = tiers.layers[layer].slot_bytes
-            self._area[layer] = slots[turn % 2][size]
-            self._other_area[layer] = slots[(turn + 1) % 2][size]
+            self._area[layer] = slots[turn % len(slots)][size]
+            self._other_area[layer] = slots[(turn + 1) % len(slots)][size]
         self._following = dict(pairwise(layers))
         self._lists = {layer: self._queue.new_list(f"experts of layer {layer}") for layer in layers}
         self._recorded: dict[int, bytes] = {}  # the mirror's slots that each list copies
@@ -77,7 +78,7 @@ class PromptStreamer:
         first = next(iter(self._tiers.layers.values()))
         self._meter, self._progress = meter, progress
         async with anyio.create_task_group() as self._tasks:
-            if choices >= _AHEAD_CHOICES * first.count:
+            if self._may_send_ahead and choices >= _AHEAD_CHOICES * first.count:
                 self._send(first.layer)
             yield
 

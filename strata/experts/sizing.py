@@ -48,9 +48,9 @@ class ExpertBudget:
 
 
 class PromptBuffers:
-    """The two areas that a prompt chunk's absent experts stream through. Each takes all of any one layer."""
+    """The areas that a prompt chunk's absent experts stream through. Each takes all of any one layer."""
 
-    def __init__(self, layers: Mapping[int, LayerExperts], arena_bytes: int) -> None:
+    def __init__(self, layers: Mapping[int, LayerExperts], arena_bytes: int, areas: int = 2) -> None:
         self.storages: list[Storage] = []
         self.areas: list[SlotsBySize] = []  # within an area, the slots of different sizes overlap
         most = {
@@ -60,7 +60,7 @@ class PromptBuffers:
         count, largest = max(most.values()), max(most)
         parts = divide_up(count, max(1, arena_bytes // largest))
         part_bytes = divide_up(count, parts) * largest
-        for _ in range(2):
+        for _ in range(areas):
             area = [Storage("streamed experts", part_bytes, Kind.SCRATCH) for _ in range(parts)]
             self.storages += area
             self.areas.append({size: carve(area, {size: wanted})[size] for size, wanted in most.items()})

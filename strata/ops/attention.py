@@ -180,7 +180,9 @@ def rotate_and_store(
     q, k, v = qkv
     queries = builder.new_rows("queries", heads.count * heads.size)
     builder.launch(
-        builder.target.kernel("rotary", "rotate", **cache.constants),
+        builder.target.kernel(
+            "rotary" if heads.size <= NARROW_HEAD else "rotary_wide", "rotate", **cache.constants
+        ),
         [builder.rows, 1 if builder.target.cpu else heads.count + heads.kv_count],
         queries=queries.floats,
         keys=cache.keys.at(),

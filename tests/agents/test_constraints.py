@@ -67,6 +67,8 @@ async def test_answers_match_a_schema_and_neither_drafts_nor_a_fault_change_them
 async def test_a_call_that_is_required_is_made_and_valid(tmp_path, dialect):
     options = {"tools": TOOLS, "tool_choice": "required", "reasoning_effort": "none", "temperature": 1}
     options["logit_bias"] = {chat_models.END: 3}  # or a model of noise may call until the context is full
+    if dialect == "minimax":  # whose block must end first
+        options["logit_bias"][ord("/")] = 3
     async with opened(tmp_path, dialect) as engine:
         for seed in range(4):
             named = {"tool_names": ["print"], "parallel_tool_calls": False} if seed % 2 else {}

@@ -95,7 +95,7 @@ def distance(choice, theirs):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("device", slow_on_sims())
-@pytest.mark.parametrize("name", DRAFT_RECIPES)
+@pytest.mark.parametrize("name", draft_files.RECORDED)
 async def test_the_guesses_are_llama_cpp_s(files, name, device, monkeypatch, tmp_path):
     """It had the directory's values as floats. A quantised product also rounds its inputs to 8 bits."""
     recorded = draft_files.recorded(name)

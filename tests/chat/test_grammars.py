@@ -9,7 +9,7 @@ import pytest
 from strata import RequestError, Tool
 from strata.chat.grammars.limits import MAX_ALTERNATIVES, MAX_MEMBERS
 from tests.support import chat_models
-from tests.support.replies import TEXT, markup, written
+from tests.support.replies import TEXT, after_text, markup, written
 from tests.support.scripted_chat import ForbiddenError, ScriptedChat
 
 INTEGER = {"type": "integer"}
@@ -189,7 +189,7 @@ def test_whatever_a_model_writes_for_a_strict_tool_is_valid(chats, dialect):
 def test_a_strict_call_is_enforced_once_the_model_opens_it(chats, dialect):
     options = {"tools": [Tool(name="f", parameters=object_of({"n": INTEGER}, "n"), strict=True)]}
     options["reasoning_effort"] = "none"
-    outcome = chats[dialect].say("So.\n" + "".join(written(dialect, [("f", {"n": 1})])), **options)
+    outcome = chats[dialect].say(after_text(dialect, "So.", [("f", {"n": 1})]), **options)
     assert (outcome.text, outcome.calls) == ("So.", [("f", {"n": 1})])
     with pytest.raises(ForbiddenError):
         chats[dialect].say("".join(written(dialect, [("f", {"n": "x"})])), **options)

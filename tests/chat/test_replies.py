@@ -9,7 +9,7 @@ from strata import Tool, ToolArguments
 from strata.chat.parsing.feed import Feed
 from strata.chat.parsing.values import MAX_DEPTH
 from tests.support import chat_models
-from tests.support.replies import TEXT, markup, parse, parse_pieces, parser_for, written
+from tests.support.replies import TEXT, after_text, markup, parse, parse_pieces, parser_for, written
 
 CALL = ("write", {"path": "a"})
 OBJECT = '{"name": "write", "arguments": {"path": "a"}}'
@@ -76,7 +76,7 @@ def test_each_family_s_other_forms(dialect, text):
 @pytest.mark.parametrize("dialect", chat_models.TEMPLATES)
 def test_each_family_s_calls_after_a_sentence(dialect):
     calls = [("write", {"path": "a", "text": '{"b": [1]}\n'}), ("read", {"limit": 3})]
-    text = "On it.\n" + "".join(written(dialect, calls))
+    text = after_text(dialect, "On it.", calls)
     assert parse(text, dialect=dialect) == [("content", "On it."), *calls]
 
 

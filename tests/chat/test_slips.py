@@ -152,13 +152,16 @@ def drawn_calls(rng, values):
 def slipped(rng, parts, count):
     """`parts` with `count` tags dropped or doubled.
 
-    Two values that lose both tags between them are one value to any reader, so that is not drawn.
+    Two values that lose both tags between them are one value to any reader, so that is not drawn. Nor is a
+    value with both of its own tags doubled or dropped, where those have no name.
     """
     tags = [index for index, part in enumerate(parts) if isinstance(part, Tag)]
     times = {index: rng.choice([0, 2]) for index in rng.sample(tags, min(count, len(tags)))}
     for index in times:
         if parts[index].startswith("<parameter=") and times[index] == times.get(index - 1) == 0:
             times[index] = 1
+    if len(times) == 2 and {parts[index] for index in times} in ({'<|"|>'}, {"<arg_value>", "</arg_value>"}):
+        times.popitem()
     return "".join(part * times.get(index, 1) for index, part in enumerate(parts))
 
 
@@ -191,7 +194,14 @@ def test_quoted_tags_survive_in_every_format(dialect):
     for _ in range(100):
         calls = drawn_calls(rng, [*QUOTATIONS, own])
         text = "".join(written(dialect, calls))
-        assert parse(text, dialect=dialect) == calls, text
+        parts = parse(text, dialect=dialect)
+        # Nothing tells these from a value's end: Gemma's one tag for both ends, and a closing tag twice.
+        if (dialect == "gemma" and own in str(calls)) or (
+            dialect == "minimax" and "</parameter>" * 2 in text
+        ):
+            assert_among(parts, calls, text)
+        else:
+            assert parts == calls, text
 
 
 def test_a_slip_beside_a_quotation_gives_the_intended_calls_or_text():

@@ -165,3 +165,24 @@ def test_qwen35_stops_only_at_the_end_of_a_text_or_a_turn(byte_level):
     tokenizer = byte_level(extra, pre="qwen35", eos_token_id=258)
     assert tokenizer.stop_ids == {256, 258}
     assert tokenizer.piece(260) == b"</s>"
+
+
+@pytest.mark.parametrize(
+    ("pre", "stops", "others"),
+    [
+        ("gpt-4o", ["<|return|>", "<|call|>"], ["<|end|>"]),
+        ("gpt-4o", ["<|end|>"], []),
+        ("gpt-2", ["<turn|>", "<|tool_response>", "<eos>"], ["</s>"]),
+        ("glm4", ["<|endoftext|>", "<|user|>", "<|observation|>"], ["<|assistant|>"]),
+    ],
+)
+def test_each_family_s_stop_tokens(byte_level, pre, stops, others):
+    tokenizer = byte_level(dict.fromkeys([*stops, *others], TokenType.CONTROL), pre=pre)
+    assert tokenizer.stop_ids == set(range(256, 256 + len(stops)))
+
+
+def test_gemma_s_merges_are_listed_and_stay_within_a_line(build):
+    keys = sentencepiece_keys(dict.fromkeys(["a", "▁", "\n", "▁a", "\n\n", "a\n"], 0.0))
+    tokenizer = build(**keys | {"model": "gemma4", "merges": ["a \n", "▁ a", "\n \n"]})
+    assert encode(tokenizer, "a a\n\nb") == [259, 262, 263, 3 + ord("b")]
+    assert tokenizer.decode([259, 262, 263]) == "a a\n\n"

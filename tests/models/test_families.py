@@ -8,11 +8,14 @@ import numpy as np
 import pytest
 
 import strata
+from strata.experts.sizing import PromptBuffers
 from strata.models.registry import describe
 from strata.weights.gguf_files.model_file import open_model
+from strata.worker.planning import plan
 from tests.support import family_files
 from tests.support.answers import answer, greedy
 from tests.support.devices import DEVICES
+from tests.support.local_runner import local_runner
 from tests.support.oracle import Oracle
 from tests.support.reference_files import TOLERANCE, assert_same_answer, recorded
 from tools.references.reference_models import VOCABULARY
@@ -63,6 +66,18 @@ async def test_the_three_tiers_and_the_cpu_change_no_bit(model, monkeypatch, nam
         tokens, done = await answer(engine, TEXT[:70], 12, **SAMPLING)
     assert tokens == expected
     assert done.traffic.vram and done.traffic.ram and done.traffic.cpu
+
+
+@pytest.mark.long
+async def test_one_area_for_streamed_experts_changes_no_bit(tmp_path, monkeypatch):
+    path, answers = family_files.write(tmp_path, "glm4moe"), []
+    for areas in 2, 1:
+        monkeypatch.setattr(
+            plan, "PromptBuffers", lambda *given, areas=areas: PromptBuffers(*given[:2], areas)
+        )
+        async with local_runner(path, DEVICES[0], prefill=100, expert_cache=4) as local:
+            answers.append(await local.answer(TEXT[:150], 3))
+    assert answers[0] == answers[1]
 
 
 @pytest.mark.long

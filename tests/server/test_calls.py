@@ -4,8 +4,16 @@ import pytest
 
 from strata.chat.grammars.masker import TokenMasker
 from strata.chat.parsing.reply import ReplyParser
-from tests.support.live_server import CHAT, EVERY_WAY, ROUTES, Answer, declared, question
-from tests.support.replies import markup
+from tests.support.live_server import (
+    CHAT,
+    EVERY_WAY,
+    ROUTES,
+    Answer,
+    declared,
+    dictated_server,
+    question,
+)
+from tests.support.replies import after_text, markup
 
 FIRST, SECOND = {"path": "a.txt", "text": "hi"}, {"path": "b.txt", "text": "yo"}
 
@@ -58,3 +66,20 @@ def test_a_fault_in_a_parser_or_a_grammar_fails_that_request_alone(live, monkeyp
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
     assert live.ask(CHAT, False, fields) == Answer("{}")
     assert (live.engine.status.state, live.engine.status.restarts) == ("ready", 0)
+
+
+THOUGHTS = {  # as each model writes them once the prompt has opened its thinking
+    "harmony": "Plan.<|end|><|start|>assistant",
+    "gemma": "Plan.<channel|>",
+    "glm": "Plan.</think>",
+    "minimax": "Plan.\n</think>\n\n",
+}
+
+
+@pytest.mark.parametrize("dialect", THOUGHTS)
+def test_each_family_thinks_speaks_and_calls_in_every_protocol(tmp_path, dialect):
+    with dictated_server(tmp_path, dialect) as server:
+        for route, stream in EVERY_WAY:
+            server.say(THOUGHTS[dialect] + after_text(dialect, "On it.", [("write", FIRST)]))
+            answer = server.ask(route, stream, with_write(route, think=True))
+            assert answer == Answer("On it.", "Plan.", [("write", FIRST)]), (route, stream)

@@ -8,11 +8,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.support import deep_model, reference_files
+from tests.support import deep_model, family_files, reference_files
 from tests.support.vocabulary import add_tokenizer
 from tools.references.reference_models import ANSWERS, DRAFT_RECIPES, VOCABULARY, checkpoint, draft_checkpoint
 
 SHARED, DIRECTORY = DRAFT_RECIPES["qwen4exp-shared"], DRAFT_RECIPES["qwen4exp-directory"]
+# The configuration of each model whose drafts are recorded.
+RECORDED = {name: recipe.config for name, recipe in DRAFT_RECIPES.items()} | {
+    "glm4moe": {"num_experts_per_tok": 3}
+}
 DEEP_SHARED = deep_model.RECIPE.but(mtp_num_hidden_layers=1, mtp_num_experts=20)
 DEEP_DIRECTORY = DEEP_SHARED.but(moe_intermediate_size=DIRECTORY.config["moe_intermediate_size"])
 # Not sorted, as upstream's is not.
@@ -33,7 +37,7 @@ def answers_path(name):
 
 
 def recorded(name):
-    """llama.cpp's `prompt`, `greedy`, `steps` and `first_logprobs` for a key of DRAFT_RECIPES.
+    """llama.cpp's `prompt`, `greedy`, `steps` and `first_logprobs` for a key of RECORDED.
 
     A step's `chain` follows the first `known` tokens of prompt and greedy. Each of its drafts has an
     `id`, a `logprob`, and as `top` the five likeliest ids with theirs. `first_logprobs` has those of
@@ -43,7 +47,9 @@ def recorded(name):
 
 
 def write(folder, name):
-    """The files for a key of DRAFT_RECIPES."""
+    """The files for a key of RECORDED."""
+    if name not in DRAFT_RECIPES:
+        return Files(family_files.write(folder, name))
     recipe = DRAFT_RECIPES[name]
     if recipe is DIRECTORY:
         return write_directory(folder)
@@ -82,6 +88,8 @@ def write_for_peer(folder, name):
     Its `qwen4exp` crashes on fused q, k and v, and on a dense draft layer in a file where any layer has an
     indexer. So that draft always gets its own file, where llama.cpp wants an embedding, head and tokenizer.
     """
+    if name not in DRAFT_RECIPES:
+        return Files(family_files.write(folder, name, types=lambda *_: "F32"))
     recipe = DRAFT_RECIPES[name]
     if recipe.architecture != "qwen4exp":
         return Files(reference_files.write(folder, recipe, matrices=np.float32))

@@ -19,7 +19,7 @@ import numpy as np
 
 from tests.support import draft_files
 from tests.support.real_models import llama_cpp_bin, llama_cpp_source
-from tools.references.reference_models import DRAFT_RECIPES, END_OF_TEXT
+from tools.references.reference_models import END_OF_TEXT
 
 PROMPT, STEPS, CHAIN, TOP = 101, 6, 3, 5
 
@@ -120,15 +120,15 @@ def _clear_answer(run, config):
 
 def main():
     parser = argparse.ArgumentParser(description="Record llama.cpp's drafts for the tiny references.")
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(DRAFT_RECIPES)}")
-    names = parser.parse_args().names or list(DRAFT_RECIPES)
-    if unknown := [name for name in names if name not in DRAFT_RECIPES]:
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: {' '.join(draft_files.RECORDED)}")
+    names = parser.parse_args().names or list(draft_files.RECORDED)
+    if unknown := [name for name in names if name not in draft_files.RECORDED]:
         parser.error(f"there is no recipe {unknown[0]}")
     with tempfile.TemporaryDirectory() as folder:
         program = build(Path(folder))
         for name in names:
             with peer(program, draft_files.write_for_peer(Path(folder, name), name)) as run:
-                found = _clear_answer(run, DRAFT_RECIPES[name].config)
+                found = _clear_answer(run, draft_files.RECORDED[name])
             text = re.sub('(?={"known"|"first_)', "\n", json.dumps(found, separators=(",", ":")))
             draft_files.answers_path(name).write_text(text + "\n")
             print(f"recorded {name}", flush=True)

@@ -80,6 +80,16 @@ def written(dialect, calls):
     return parts
 
 
+def after_text(dialect, text, calls):
+    """A reply that says `text` and then calls."""
+    said = (
+        f"<|channel|>commentary<|message|>{text}<|end|><|start|>assistant"
+        if dialect == "harmony"
+        else f"{text}\n"
+    )
+    return said + "".join(written(dialect, calls))
+
+
 def markup(name="write", **arguments):
     return "".join(written("markup", [(name, arguments)]))
 

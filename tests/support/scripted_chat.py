@@ -43,7 +43,7 @@ class ScriptedChat:
         self.text = TextProcessor(file, self.tokenizer.size)
         self._validator = RequestValidator.of_model(
             {}, vocab_size=self.tokenizer.size, max_context=1 << 20, stop_ids=self.text.stop_ids,
-            thinks_by_default=False,
+            thinks_by_default=False, turn_ends=self.text.turn_ends,
         )  # fmt: skip
         self._end = max(self.text.stop_ids)
         pieces = {self.tokenizer.piece(token): token for token in range(self.tokenizer.size)}

@@ -24,7 +24,8 @@ static void print(const std::string &kind, int position, const float *values, in
 static bool watch(ggml_tensor *tensor, bool ask, void *data) {
     Watch &state = *static_cast<Watch *>(data);
     const std::string name = tensor->name;
-    const bool logits = name == "result_output", router = name.find("ffn_moe_logits-") == 0;
+    const bool logits = name == "result_output";
+    const bool router = name.find("ffn_moe_logits-") == 0 || name.find("ffn_moe_probs_biased-") == 0;
     const bool view = name.find(' ') != name.npos;
     if (ask) return state.position >= 0 && !view && (logits || router || name.find("indexer_score-") == 0);
     const char *kind = logits ? "logits" : router ? "router" : "indexer";

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from tests.support import draft_files, peer_drafts
-from tools.references.reference_models import DRAFT_RECIPES
 
 pytestmark = [pytest.mark.verify, pytest.mark.timeout(900)]
 
@@ -19,7 +18,7 @@ def tops(answer):
     return np.array([[draft["top"] for draft in step["chain"]] for step in answer["steps"]])
 
 
-@pytest.mark.parametrize("name", DRAFT_RECIPES)
+@pytest.mark.parametrize("name", draft_files.RECORDED)
 def test_the_recorded_drafts_are_llama_cpps_and_no_choice_is_close(program, tmp_path, name):
     recorded = draft_files.recorded(name)
     with peer_drafts.peer(program, draft_files.write_for_peer(tmp_path, name)) as run:
@@ -30,4 +29,4 @@ def test_the_recorded_drafts_are_llama_cpps_and_no_choice_is_close(program, tmp_
     assert [step["known"] for step in found["steps"]] == [step["known"] for step in recorded["steps"]]
     np.testing.assert_allclose(tops(found), tops(recorded), rtol=0, atol=0.001)
     np.testing.assert_allclose(found["first_logprobs"], recorded["first_logprobs"], rtol=0, atol=0.001)
-    assert not list(peer_drafts.narrow_positions(DRAFT_RECIPES[name].config, lines))
+    assert not list(peer_drafts.narrow_positions(draft_files.RECORDED[name], lines))

@@ -31,6 +31,10 @@ FAMILIES = {
         "ibm-granite-granite-4.0",
         "ibm-granite-granite-4.1",
     ],
+    "GLM": ["GLM-4.6", "GLM-4.7-Flash"],
+    "MiniMax": ["MiniMax-M2"],
+    "Harmony": ["openai-gpt-oss-120b"],
+    "Gemma 4": ["google-gemma-4-31B-it", "google-gemma-4-31B-it-interleaved"],
     "Granite": ["ibm-granite-granite-3.3-2B-Instruct"],
     "Llama 3": [f"meta-llama-Llama-{size}-Instruct" for size in ("3.1-8B", "3.2-3B", "3.3-70B")],
     "Mistral": [

@@ -45,6 +45,7 @@ TEMPLATES = [
     "Qwen-Qwen3-0.6B",
     "Qwen3-Coder",
     "Qwen3.5-4B",
+    "Qwen-Qwen2.5-7B-Instruct",
     "HuggingFaceTB-SmolLM3-3B",
     "ibm-granite-granite-4.0",
     "meta-llama-Llama-3.2-3B-Instruct",
@@ -122,6 +123,33 @@ def test_templates_render_as_in_transformers(llama_cpp_python, llama_cpp_source,
         assert encoded(template, case["conversation"], tools=case["tools"]) == expected
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["openai-gpt-oss-120b", "google-gemma-4-31B-it", "GLM-4.6", "GLM-4.7-Flash", "MiniMax-M2", "Qwen3-Coder"],
+)
+def test_an_agent_s_turns_render_as_in_transformers(llama_cpp_python, llama_cpp_source, real_model, name):
+    """Harmony's template has its own name for the thinking."""
+    tokenizer = Tokenizer.from_model(open_model(real_model("smollm2", "Q8_0")))
+    source = (llama_cpp_source / f"models/templates/{name}.jinja").read_text()
+    call = {"id": "c1", "type": "function", "function": {"name": "compare", "arguments": {"a": 1.5}}}
+    messages = [
+        *MESSAGES[:2],
+        {"role": "assistant", "content": "Than what?"},
+        MESSAGES[3],
+        {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c1", "name": "compare", "content": 'It is "less".\n'},
+    ]
+    theirs = [each | {"thinking": "Ask."} if "tool_calls" in each else each for each in messages]
+    tools = [{"type": "function", "function": TOOL}]
+    counts = (2, 4, 6)
+    cases = [{"chat_template": source, "conversation": theirs[:count], "tools": tools} for count in counts]
+    command = [llama_cpp_python, "-c", RENDER, real_checkpoint("smollm2")]
+    result = subprocess.run(command, input=json.dumps(cases).encode(), stdout=subprocess.PIPE, check=True)
+    for count, prompt in zip(counts, json.loads(result.stdout), strict=True):
+        ours = encoded(ChatTemplate(source, tokenizer), messages[:count], tools=tools)
+        assert ours == tokenizer.encode(prompt, special=True, add_bos=True)
+
+
 @pytest.fixture
 def qwen35_as_in_llama_cpp(monkeypatch):
     """Without the two ways in which we follow the model's makers instead."""
@@ -139,7 +167,7 @@ def test_qwen35_is_llama_cpp_s_after_nfc(llama_cpp, llama_cpp_source):
 
 @pytest.mark.usefixtures("qwen35_as_in_llama_cpp")
 @pytest.mark.parametrize(
-    "name", ["gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
+    "name", ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact", "starcoder"]
 )
 def test_llama_cpp_s_own_cases(llama_cpp, llama_cpp_source, name):
     path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"

@@ -41,7 +41,9 @@ class Layout:
 
     def header(self, layers: int) -> ModelFile:
         """The first layers, without a draft layer or the rope's factors, whose values a plan would read."""
-        keys = {key: each[:layers] if isinstance(each, np.ndarray) else each for key, each in self.keys.items()}
+        keys = {
+            key: each[:layers] if isinstance(each, np.ndarray) else each for key, each in self.keys.items()
+        }
         keys.pop("nextn_predict_layers", None)
         short = replace(self, keys=keys | {"block_count": layers})
         tensors = (each for each in short.tensors() if each[0] != "rope_freqs.weight")

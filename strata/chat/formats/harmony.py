@@ -181,6 +181,8 @@ def _read_text(feed: Feed, sink: Sink, *, is_last: bool) -> Parse[None]:
             pass
         if tag == _ASSISTANT or (yield from feed.is_at_end(_ASSISTANT)):
             return
+        if not is_last and (yield from feed.take_after_space(_ASSISTANT)):
+            return
         if not is_last and (yield from feed.look_after_space(*_HEADER_TAGS, "assistant")):
             return
         feed.at = after

@@ -41,7 +41,7 @@ class TextProcessor:
         if self._tokenizer is None:
             self.template = None
             end = file.integer("tokenizer.ggml.eos_token_id", -1)
-            self.stop_ids = frozenset([end] if 0 <= end < vocab_size else [])
+            self.stop_ids = self.turn_ends = frozenset([end] if 0 <= end < vocab_size else [])
         elif self._tokenizer.size > vocab_size:
             raise ModelError(
                 f"{file.path} has {self._tokenizer.size:,} tokens, but weights for {vocab_size:,}; "
@@ -50,7 +50,7 @@ class TextProcessor:
         else:
             self.template = ChatTemplate.from_model(file, self._tokenizer, images)
             self._images = ImageReader(images, self._tokenizer)
-            self.stop_ids = frozenset(self._tokenizer.stop_ids)
+            self.stop_ids, self.turn_ends = self._tokenizer.stop_ids, self._tokenizer.turn_ends
             self._token_table = TokenTable(self._tokenizer, vocab_size)
         self.thinks_by_default = self._thinks_by_default()
 

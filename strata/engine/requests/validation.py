@@ -9,10 +9,11 @@ from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral
 from typing import Annotated, Any, NamedTuple, Self, cast
 
+import numpy as np
 from msgspec import Meta
 
 from strata._checks import Checks
-from strata._errors import ContextLengthError, RequestError
+from strata._errors import ContextLengthError, ModelError, RequestError
 from strata._model import SamplingDefaults
 from strata._types import Chat, Sampling
 from strata.engine.scheduling.prompt import Prompt
@@ -26,6 +27,7 @@ MAX_STOP_CHARACTERS = 1024
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow on the device
 _SEEDS = range(-(1 << 63), 1 << 64)  # clients send signed and unsigned ones
+_SUPPRESSED = -1e6  # a bias that no logit or temperature outweighs
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stops = Annotated[list[Any], Meta(max_length=MAX_STOPS)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
@@ -161,6 +163,8 @@ class RequestValidator:
     defaults: Mapping[str, Any]
     # What overrides the defaults in a reply that thinks (True), or in one that does not (False).
     by_thinking: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)
+    turn_ends: frozenset[int] = frozenset()  # the tokens that end a message, beside `stop_ids`
+    suppressed: frozenset[int] = frozenset()  # the tokens that the model's file forbids
 
     @classmethod
     def of_model(
@@ -171,15 +175,24 @@ class RequestValidator:
         max_context: int,
         stop_ids: frozenset[int],
         thinks_by_default: bool,
+        turn_ends: frozenset[int] = frozenset(),
     ) -> Self:
         """Makes a validator with the model's recommended sampling, with thinking and without."""
         other_mode = not thinks_by_default
+        listed = np.ravel(metadata.get("tokenizer.ggml.suppress_tokens", np.zeros(0, int)))
+        if listed.dtype.kind not in "iu" or len(listed) > MAX_BIASES // 2:
+            raise ModelError(
+                f"the key tokenizer.ggml.suppress_tokens must list at most {MAX_BIASES // 2} token ids; "
+                "use another file"
+            )
         return cls(
             vocab_size=vocab_size,
             max_context=max_context,
             stop_ids=stop_ids,
             defaults=sampling_defaults(metadata, thinks=thinks_by_default),
             by_thinking={other_mode: _preset(metadata, thinks=other_mode)},
+            turn_ends=turn_ends,
+            suppressed=frozenset(token for token in listed.tolist() if 0 <= token < vocab_size),
         )
 
     def sampling(self, *, thinks: bool | None = None) -> SamplingDefaults:
@@ -212,6 +225,7 @@ class RequestValidator:
         ids = self._prompt(
             whole.ids if whole is not None else id_sequence("the prompt", prompt), generates=cap > 0
         )
+        turn_ends = self.stop_ids | self.turn_ends
         return RequestState(
             prompt=whole or Prompt(ids),
             max_tokens=min(cap, self.max_context - len(ids)),
@@ -219,7 +233,7 @@ class RequestValidator:
             mask=self._mask(options["allowed_tokens"]) if "allowed_tokens" in options else None,
             stop_ids=frozenset() if options["ignore_eos"] else self.stop_ids,
             score_prompt=options["prompt_logprobs"],
-            turns=[at for at, token in enumerate(ids[:-1], 1) if token in self.stop_ids],
+            turns=[at for at, token in enumerate(ids[:-1], 1) if token in turn_ends],
             cache_prompt=options["cache_prompt"],
             # Only a digest is kept, since a salt may be long and is a secret.
             cache_salt=hashlib.sha256(options["cache_salt"].encode(errors="surrogatepass")).digest(),
@@ -263,15 +277,13 @@ class RequestValidator:
 
     def _biases(self, biases: object) -> list[tuple[int, float]]:
         by_token = _check.value("logit_bias", biases, dict, "a mapping from token ids to numbers")
-        if len(by_token) > MAX_BIASES:
-            raise RequestError(f"logit_bias has {len(by_token)} entries; give at most {MAX_BIASES}")
-        return [
-            (
-                token_id("logit_bias", token, self.vocab_size),
-                _check.value("a value in logit_bias", bias, _Bias),
-            )
+        if len(by_token) > (most := MAX_BIASES - len(self.suppressed)):
+            raise RequestError(f"logit_bias has {len(by_token)} entries; give at most {most}")
+        given = {
+            token_id("logit_bias", token, self.vocab_size): _check.value("a value in logit_bias", bias, _Bias)
             for token, bias in by_token.items()
-        ]
+        }
+        return list((given | dict.fromkeys(self.suppressed, _SUPPRESSED)).items())
 
     def _mask(self, allowed: object) -> bytes:
         """Returns the allowed tokens as bits: token t is bit t % 8 of byte t // 8."""

@@ -68,7 +68,7 @@ def _listed() -> Iterator[ListedCase]:
     yield ListedCase("fetch", "split", experts.shared_out)
     yield ListedCase("fetch", "results", experts.collected)
     yield ListedCase("rotary", "", attention.rotary)
-    yield ListedCase("rotary", "wide", partial(attention.rotary, heads=attention.GEMMA, norms_values=True))
+    yield ListedCase("rotary_wide", "", partial(attention.rotary, heads=attention.GEMMA, norms_values=True))
     for source in ("attention", "attention_xmx"):
         yield ListedCase(source, "dense", attention.dense)
         yield ListedCase(source, "sliding", partial(attention.dense, heads=attention.GPT_OSS, window=45))

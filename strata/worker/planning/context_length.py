@@ -20,7 +20,7 @@ from strata.weights.gguf_files.model_file import ModelFile
 from strata.worker.launch import WorkerLaunch
 from strata.worker.messages import LEAST_AUTO_CONTEXT
 from strata.worker.planning.cache_manager import CacheConfig, DeviceCacheManager
-from strata.worker.planning.plan import MemoryBudget, Plan, make_plan
+from strata.worker.planning.plan import FRUGAL_PREFILL, MemoryBudget, Plan, make_plan
 
 _WANTED_CONTEXT = 131_072  # coding agents need about this
 _WORTHWHILE = 0.05  # the growth of the expert slots for which int8 keys and values are taken
@@ -179,7 +179,10 @@ class _ContextSearch:
         if sizes.left >= least:
             with contextlib.suppress(OptionError):
                 planned = self._best_at(context)
-                if _held(planned.plan, sizes) >= least:
+                is_frugal = planned.plan.programs.prefill == FRUGAL_PREFILL and not (
+                    choices.prefill or self.target.cpu
+                )
+                if _held(planned.plan, sizes) >= least and not is_frugal:
                     return planned
         return None
 

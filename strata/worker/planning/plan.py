@@ -34,6 +34,8 @@ from strata.worker.planning.tower import TowerProgram, kept_rows
 # Kernels index a window's activations with 32 bits.
 MAX_PREFILL = 32_768
 _AUTO_PREFILL = {"cpu": 512, "gpu": 2048}
+# The last resort on a card that the dense weights nearly fill. One area for streamed experts then does.
+FRUGAL_PREFILL = 512
 _ROOMY_PREFILL = 4096  # on a card that holds every expert beside it
 # Each chunk sends all absent experts again, so long ones pay where their buffers hold experts meanwhile.
 _LENDING_PREFILLS = (8192, 4096)
@@ -149,7 +151,13 @@ def make_plan(model: Architecture, launch: WorkerLaunch, target: Target, budget:
     """
 
     plan = cache(_MemoryPlanner(model, launch, target, budget).plan)
-    usual = plan(min(launch.choices.prefill or _AUTO_PREFILL[target.shape], launch.choices.max_context))
+    try:
+        usual = plan(min(launch.choices.prefill or _AUTO_PREFILL[target.shape], launch.choices.max_context))
+    except OptionError:
+        if not (launch.choices.prefill or target.cpu) and launch.choices.max_context > FRUGAL_PREFILL:
+            with contextlib.suppress(OptionError):
+                return plan(FRUGAL_PREFILL)
+        raise
     if launch.choices.prefill or target.cpu or (usual.streams and not usual.lent_slots):
         return usual
     for prefill in _LENDING_PREFILLS if usual.streams else [_ROOMY_PREFILL]:
@@ -195,6 +203,14 @@ class _MemoryPlanner:
         self._tower = TowerProgram(model.tower, target) if model.tower and model.embeds else None
 
     def plan(self, prefill: int) -> Plan:
+        try:
+            return self._plan(prefill, areas=2)
+        except OptionError:
+            if prefill != FRUGAL_PREFILL or self._target.cpu:
+                raise
+        return self._plan(prefill, areas=1)
+
+    def _plan(self, prefill: int, areas: int) -> Plan:
         if prefill > MAX_PREFILL:
             raise OptionError(f"a prefill of {prefill} tokens is too long; use {MAX_PREFILL} at most")
         programs = Programs(
@@ -222,11 +238,13 @@ class _MemoryPlanner:
             )
         else:
             misses = self._wanted_misses()
-            plan = self._streaming(programs, misses, layers_ahead=0)
+            plan = self._streaming(programs, misses, areas, layers_ahead=0)
             if plan.on_disk:  # only now is it known that the disk is needed
                 misses = misses if plan.mirror_slots else Misses.LOADED
                 is_frequent = plan.on_disk >= _FREQUENT_DISK_SHARE * plan.experts
-                plan = self._streaming(programs, misses, layers_ahead=_LAYERS_AHEAD if is_frequent else 1)
+                plan = self._streaming(
+                    programs, misses, areas, layers_ahead=_LAYERS_AHEAD if is_frequent else 1
+                )
         self._check(plan)
         return plan
 
@@ -237,14 +255,14 @@ class _MemoryPlanner:
             return Misses.LOADED
         return Misses.SHARED if on_card and self._choices.resident_experts else Misses.FETCHED
 
-    def _streaming(self, programs: Programs, misses: Misses, *, layers_ahead: int) -> Plan:
+    def _streaming(self, programs: Programs, misses: Misses, areas: int, *, layers_ahead: int) -> Plan:
         """Plans for a device that does not hold every expert. With `layers_ahead`, nor need the mirror."""
         programs = programs.streaming(misses, layers_ahead=layers_ahead)
         fixed = self._choices.expert_cache is not None
         borrow = self._options.prefill_borrow
         if borrow is None:
             borrow = not self._target.cpu and not fixed
-        prompt_buffers = PromptBuffers(self._trunk, self._arena_bytes)
+        prompt_buffers = PromptBuffers(self._trunk, self._arena_bytes, areas)
         # Buffers that are lent to experts between prompts must not be shared with decode, or a short prompt.
         apart: list[list[Command]] = []
         rest: list[list[Command]] = []
