@@ -100,9 +100,11 @@ WG_KERNEL void attend_prompt(ATTEND_PARAMETERS, uint first_group) {
             }
         }
 
-        if (query >= count) continue;
         uint index = head_index(number, kv_head, kv_heads, split, splits);
-        EACH_OUTPUT(j, quad) AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + quad] = output[j];
-        if (lane == 0) stats[index] = (float2)(top, total);
+        if (query < count) {
+            EACH_OUTPUT(j, quad) AS_VECS(sums + (ulong)index * SIZE)[j * QUERY_LANES + quad] = output[j];
+            if (lane == 0) stats[index] = (float2)(top, total);
+        }
+        if (SIZE > PART) wg_sync();  // without it, the CPU runtime cannot vectorise the loop
     }
 }

@@ -20,7 +20,7 @@
 #define TURN LARGER(ROUND, STRETCH)  // the cells that a split takes before the next one has its turn
 #define OWN_QUAD SMALLER(MEMBER, SIZE / 4 - 1)  // of a head's values
 
-#define KEY_RUN scale_run(KEY_BITS, SIZE)
+#define KEY_RUN (KEY_BITS == 16 ? 32 : scale_run(KEY_BITS, SIZE))  // its codes take 64 bytes at most
 #define VALUE_RUN scale_run(VALUE_BITS, SIZE)
 #define MAX_RUNS 8  // see scale_run
 // Where all of a sub-group's values share a cell's scale, it multiplies the cell's weights instead.

@@ -66,4 +66,4 @@ def test_it_is_planned_with_default_settings_and_64_gb_of_ram(tmp_path, name, gi
     assert plan.expert_slots > 0
     # GLM's dense weights take 7 GiB, which leaves a B580 room only for short chunks and a short context.
     is_tight = (name, gib) == ("GLM-4.5-Air", 12)
-    assert (plan.prefill == 512, plan.max_context >= 16_384) == (is_tight, not is_tight)
+    assert (plan.prefill == 256, plan.max_context >= 16_384) == (is_tight, not is_tight)

@@ -35,7 +35,7 @@ from strata.worker.planning.tower import TowerProgram, kept_rows
 MAX_PREFILL = 32_768
 _AUTO_PREFILL = {"cpu": 512, "gpu": 2048}
 # The last resort on a card that the dense weights nearly fill. One area for streamed experts then does.
-FRUGAL_PREFILL = 512
+FRUGAL_PREFILL = 256
 _ROOMY_PREFILL = 4096  # on a card that holds every expert beside it
 # Each chunk sends all absent experts again, so long ones pay where their buffers hold experts meanwhile.
 _LENDING_PREFILLS = (8192, 4096)
