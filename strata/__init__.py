@@ -23,6 +23,7 @@ from strata._model import LoadProgress, MemoryPlan, ModelInfo, SamplingDefaults
 from strata._types import (
     Candidate,
     Chat,
+    Completion,
     Done,
     Event,
     ExpertTraffic,
@@ -44,6 +45,7 @@ __all__ = [
     "BusyError",
     "Candidate",
     "Chat",
+    "Completion",
     "ContextLengthError",
     "DeviceError",
     "DeviceLostError",

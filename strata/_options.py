@@ -20,6 +20,8 @@ from strata._model import LoadProgress
 
 MAX_COUNT = 1 << 24  # of tokens, expert slots, steps or MiB
 MAX_STAGES = 8
+MAX_WAITING = 10_000
+SERVERS_MAX_WAITING = 128  # a client is better served by a 429 than by an hour in the queue
 DEFAULT_WINDOW_TIMEOUT = 60.0  # seconds
 DEVICE_NAMES = "auto, cpu, gpu[:N], cuda[:a770|:b70], sim:a770 or sim:b70"
 
@@ -194,6 +196,10 @@ class EngineOptions(WorkerOptions):
         _Path | None,
         Help("the GGUF with Flash-Next's n-gram table", _ENGINE, default="MODEL"),
     ] = None
+    chat_template_file: Annotated[
+        _Path | None,
+        Help("a Jinja chat template", _ENGINE, default="the model's own"),
+    ] = None
     window_timeout: Annotated[
         _Seconds | None,
         Help(
@@ -259,6 +265,16 @@ class EngineOptions(WorkerOptions):
     idle_unload: Annotated[
         _Seconds | None,
         Help("give the card back after this long without a request", SERVING, "never", metavar="SECONDS"),
+    ] = None
+
+    max_waiting: Annotated[
+        int,
+        Meta(ge=1, le=MAX_WAITING),
+        Help("requests that may wait; the next is refused", SERVING, default=str(SERVERS_MAX_WAITING)),
+    ] = MAX_WAITING
+    alias: Annotated[
+        Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,256}\Z")] | None,
+        Help("the name that clients are shown", SERVING, default="the model's own", metavar="NAME"),
     ] = None
 
     on_progress: Callable[[LoadProgress], object] | None = None

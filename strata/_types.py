@@ -3,14 +3,15 @@
 An option's range and its flag are declared here, with its type, and nowhere else.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta
 
 from strata._checks import Help
+from strata._schemas import decoded, schema_of
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -18,14 +19,31 @@ _Probability = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, init=False, slots=True)
 class Tool:
-    """A function that the model may call."""
+    """A function that the model may call. A type, such as a dataclass, may be given for `parameters`."""
 
     name: str
-    description: str = ""
-    parameters: Mapping[str, Any] = field(default_factory=dict)  # the JSON schema of its arguments
-    strict: bool = False  # whether every call must match that schema
+    description: str
+    parameters: Mapping[str, Any]  # the JSON schema of its arguments
+    strict: bool  # whether every call must match that schema
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        description: str = "",
+        parameters: Mapping[str, Any] | type = {},  # noqa: B006 - it is copied
+        strict: bool = False,
+    ) -> None:
+        fields = {
+            "name": name,
+            "description": description,
+            "parameters": schema_of(parameters),
+            "strict": strict,
+        }
+        for field, value in fields.items():
+            object.__setattr__(self, field, dict(value) if isinstance(value, dict) else value)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -110,11 +128,11 @@ class Sampling(TypedDict, total=False):
 class Chat(Sampling, total=False):
     """Options of `Engine.chat`."""
 
-    tools: Sequence[Tool] | None
+    tools: Sequence[Tool | Mapping[str, Any]] | None  # or as OpenAI declares them
     tool_choice: Literal["auto", "none", "required"] | None
     tool_names: Sequence[str] | None  # of the tools to choose from; default: all
     parallel_tool_calls: bool | None  # False ends the reply with its first call
-    json_schema: Mapping[str, Any] | None  # that the content must match
+    json_schema: Mapping[str, Any] | type | None  # that the content must match, or a type that has one
     reasoning_effort: Annotated[
         Effort | None,
         Help("how much to think", default="the template's"),
@@ -210,25 +228,73 @@ class Done:
 Event = Started | PromptToken | Token | ChatEvent | Done
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Completion:
+    """A whole reply, which awaiting a `Generation` gives."""
+
+    text: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    tokens: tuple[Token, ...]
+    scored_prompt: tuple[PromptToken, ...]  # with `prompt_logprobs`
+    parsed: Any  # with `json_schema`, the answer decoded. None if there is no whole answer
+    done: Done
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to append to the conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        more = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: each for key, each in more.items() if each}
+
+
 class Generation(AsyncIterator[Event]):
-    """The events of one request, which the first read validates and queues.
+    """The events of one request, which the first read validates and queues. Await it for the whole reply.
 
     Leaving an `async for` over it, cancelling a read, `aclose()` and dropping it each end the request.
     To look at an event and go on, use `await anext(generation)`. The constructor is private.
     """
 
-    def __init__(self, events: AsyncGenerator[Event, None], /) -> None:
+    def __init__(self, events: AsyncGenerator[Event, None], schema: Any = None, /) -> None:
         self._events = events
+        self._schema = schema
+        self._has_lost_text = False  # to a read before any await
+
+    def __await__(self) -> Generator[Any, None, Completion]:
+        return self._whole().__await__()
+
+    async def _whole(self) -> Completion:
+        has_lost_text, events = self._has_lost_text, [event async for event in self]
+        if has_lost_text or not events or not isinstance(done := events[-1], Done):
+            raise RuntimeError("a generation that has been read cannot be awaited; do one or the other")
+        tokens = tuple(event for event in events if isinstance(event, Token))
+        text = "".join(token.text for token in tokens) + done.text
+        is_answered = self._schema is not None and done.finish_reason == "stop" and done.stop_string is None
+        return Completion(
+            text=text,
+            reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+            tool_calls=tuple(event for event in events if isinstance(event, ToolCall)),
+            tokens=tokens,
+            scored_prompt=tuple(event for event in events if isinstance(event, PromptToken)),
+            parsed=decoded(text, self._schema) if is_answered else None,
+            done=done,
+        )
 
     async def __aiter__(self) -> AsyncIterator[Event]:
         # Only the loop refers to this generator, so asyncio closes it after a `break`
         # even if the caller keeps `self` in a variable.
         async with aclosing(self._events):
             async for event in self._events:
+                self._has_lost_text = not isinstance(event, Started)
                 yield event
 
     async def __anext__(self) -> Event:
-        return await anext(self._events)
+        event = await anext(self._events)
+        self._has_lost_text = not isinstance(event, Started)
+        return event
 
     async def aclose(self) -> None:
         """End the request. The device finishes the window that it has begun, and at most one step more."""

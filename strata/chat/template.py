@@ -87,10 +87,14 @@ class ChatTemplate:
 
     @classmethod
     def from_model(
-        cls, model: ModelFile, tokenizer: Tokenizer, images: ImageProcessor | None = None
+        cls,
+        model: ModelFile,
+        tokenizer: Tokenizer,
+        images: ImageProcessor | None = None,
+        source: str | None = None,
     ) -> Self | None:
-        """Loads a file's template, or returns None if it has none."""
-        source = model.text("tokenizer.chat_template", "")
+        """Loads `source`, or else a file's template. Returns None if there is neither."""
+        source = source or model.text("tokenizer.chat_template", "")
         return cls(source, tokenizer, images) if source else None
 
     def render(

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from strata import OptionError
-from strata._options import DEVICE_NAMES, SERVING
+from strata._options import DEVICE_NAMES, SERVERS_MAX_WAITING, SERVING
 from strata._upstream import MODEL_FLAG, PACK_FLAG
-from strata.cli import flags
+from strata.cli import flags, habits
 from strata.cli.flags import REPLY_OPTIONS, add_engine_flags, add_reply_flags, add_section
 
 DEFAULT_MODEL = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -25,6 +25,8 @@ _SERVING: dict[str, object] = {
     "serve": True,
     "drain_timeout": 25.0,
     "idle_unload": None,
+    "max_waiting": SERVERS_MAX_WAITING,
+    "alias": None,
     "api_key": (),
     "allowed_host": (),
     "cors_origin": (),
@@ -76,7 +78,8 @@ def parse_serve(argv: Sequence[str], key_variable: str | None = None) -> argpars
         prog="strata-serve",
         usage="%(prog)s [MODEL] [options]",
         description="Serve a model through OpenAI's and Anthropic's HTTP APIs, or run it once on token ids.",
-        epilog="For chat, bench, doctor and convert, see strata --help.",
+        epilog="llama.cpp's -m, -hf, -c, -t, -np, -a, -ub and --temp work too. "
+        "For the other commands, see strata --help.",
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL_OR_DEFAULT_HELP)
     parser.add_argument(MODEL_FLAG, metavar="MODEL", help="another way to give MODEL")
@@ -92,7 +95,7 @@ def parse_serve(argv: Sequence[str], key_variable: str | None = None) -> argpars
 
     if argv and argv[0] in _COMMANDS:
         raise OptionError(f"{argv[0]} is a command of strata; run `strata {argv[0]}`")
-    args = parser.parse_args(argv)
+    args = parser.parse_args(habits.translated(argv))
     named = [model for model in (args.model, args.native) if model is not None]
     if len(named) > 1:
         parser.error(f"give either MODEL or {MODEL_FLAG}, not both")
@@ -196,7 +199,8 @@ def parse_tools(argv: Sequence[str]) -> argparse.Namespace:
         description = f"{command.summary[0].upper()}{command.summary[1:]}."
         own_parser = commands.add_parser(name, help=command.summary, usage=usage, description=description)
         command.add_flags(own_parser)
-    return parser.parse_args(argv or ["--help"])
+    runs_engine = bool(argv) and argv[0] in ("chat", "bench")
+    return parser.parse_args(habits.translated(argv) if runs_engine else argv or ["--help"])
 
 
 def _add_chat_flags(parser: _CommandParser) -> None:

@@ -166,7 +166,8 @@ class Engine:
         A content is a string, or a list of `{"type": "text", "text": str}` and `{"type": "image", "image":
         bytes}`. The events are `generate`'s, with `Reasoning` and those of tool calls among the `Token`s.
         """
-        return Generation(self._events(partial(self._text.chat_reply, self._validator, messages, options)))
+        prepare = partial(self._text.chat_reply, self._validator, messages, options)
+        return Generation(self._events(prepare), options.get("json_schema"))
 
     async def tokenize(self, text: str, *, special: bool = True, add_bos: bool = True) -> list[int]:
         """The ids that `generate(text)` would read. Without `special`, none is a control token."""

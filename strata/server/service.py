@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 import strata
 from strata.server.monitoring.metrics import Metrics
 from strata.server.monitoring.timing import Timeline, timed
+from strata.server.stored_responses import StoredResponses
 
 _KEPT_TIMELINES = 8
 _NO_EFFORT = ("none", "minimal")
@@ -29,6 +30,7 @@ class Service:
     progress: strata.LoadProgress | None = None
     started_at: int = field(default_factory=lambda: int(time.time()))
     defaults: strata.Chat = field(default_factory=strata.Chat)  # for what a request leaves open
+    stored_responses: StoredResponses = field(default_factory=StoredResponses)
     open_requests: int = 0
     recent: deque[Timeline] = field(default_factory=lambda: deque(maxlen=_KEPT_TIMELINES))  # oldest first
     _drained: anyio.Event | None = None  # once it is stopping

@@ -43,11 +43,11 @@ def serve(serve_nothing, tiny_gguf, monkeypatch, tmp_path):
     """The same with the real engine over scripted workers. Ids 0 to 255 are bytes."""
 
     @asynccontextmanager
-    async def serve(*scripts, model=tiny_gguf, max_context=256, **options):
+    async def serve(*scripts, model=tiny_gguf, max_context=256, max_waiting=128, **options):
         workers = scripted_worker.install(monkeypatch, tmp_path, *scripts)
         async with (
             serve_nothing() as server,
-            strata.Engine.open(model, max_context=max_context, **options) as engine,
+            strata.Engine.open(model, max_context=max_context, max_waiting=max_waiting, **options) as engine,
         ):
             server.service.engine = server.engine = engine
             server.workers = workers

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from strata._errors import ModelError
+from strata._errors import ModelError, OptionError
 from strata._model import LoadProgress
 from strata._options import EngineOptions
 from strata._tasks import in_thread
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_MAX_TEMPLATE_CHARACTERS = 1_000_000
 _UNWIND_SECONDS = 2.0  # for an abandoned download or conversion to remove its partial files
 
 
@@ -42,6 +43,7 @@ class ResolvedModel:
     draft_path: Path | None  # the file that has the draft layer
     mmproj_path: Path | None
     image_processor: "ImageProcessor | None"  # if it has a vision tower
+    chat_template: str | None  # if the user gave one
     name: str
     vocab_size: int
     trained_context: int  # with rope scaling
@@ -96,7 +98,7 @@ async def build_text(model: ResolvedModel) -> "TextProcessor":
     def build() -> "TextProcessor":
         from strata.engine.requests.text import TextProcessor
 
-        return TextProcessor(model.file, model.vocab_size, model.image_processor)
+        return TextProcessor(model.file, model.vocab_size, model.image_processor, model.chat_template)
 
     return await in_thread(build)
 
@@ -127,6 +129,9 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
 
     ple_gguf = options.ple_gguf
     parse_devices(options.device)  # a misspelling should not cost a download
+    chat_template = (
+        None if options.chat_template_file is None else _read_template(local_path(options.chat_template_file))
+    )
     ple_path = None if ple_gguf is None else _for_workers(local_path(ple_gguf))
     path = _for_workers(resolve(options.model, progress=progress))
     file = with_added_settings(open_model(path, ple_path))
@@ -149,12 +154,30 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
         draft_path=draft.path if draft else None,
         mmproj_path=_for_workers(mmproj.path) if mmproj else None,
         image_processor=architecture.tower.processor if architecture.tower else None,
-        name=file.text("general.name", "") or path.stem,
+        chat_template=chat_template,
+        name=options.alias or file.text("general.name", "") or path.stem,
         vocab_size=architecture.vocab_size,
         trained_context=architecture.trained_context,
         expert_shape=(len(routed), routed[0].count if routed else 0),
         layer_bytes=_layer_bytes(file, architecture.layer_count),
     )
+
+
+def _read_template(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            source = file.read(_MAX_TEMPLATE_CHARACTERS + 1)
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise OptionError(
+            f"cannot read the chat template {path}: {reason}; name a Jinja file in UTF-8"
+        ) from None
+    if len(source) > _MAX_TEMPLATE_CHARACTERS or "messages" not in source:
+        raise OptionError(
+            f"{path} is no chat template, which shows `messages` in at most {_MAX_TEMPLATE_CHARACTERS:,} "
+            "characters; name a Jinja file"
+        )
+    return source
 
 
 def _find_draft(

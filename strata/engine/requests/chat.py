@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from strata._checks import Checks
 from strata._errors import RequestError
+from strata._schemas import schema_of
 from strata._types import Chat, Sampling, Tool
 from strata.chat.grammars.compiler import compile_matcher
 from strata.chat.grammars.masker import Constraint, TokenMasker
@@ -53,7 +54,7 @@ class ChatOptions:
     def checked(cls, options: Mapping[str, Any]) -> Self:
         """Reads the keywords of `Engine.chat`, or raises a RequestError that names the wrong one."""
         given = given_options(options, OPTIONS)
-        variables, schema = given.get("template_variables", {}), given.get("json_schema")
+        variables, schema = given.get("template_variables", {}), schema_of(given.get("json_schema"))
         variables = _check.value(
             "template_variables", variables, dict[str, Any], "a mapping from names to values"
         )
@@ -250,15 +251,29 @@ def _is_call(call: object) -> bool:
 def _tools(tools: object) -> dict[str, Tool]:
     """Returns the checked tools by name. One that is declared twice alike counts once."""
     by_name: dict[str, Tool] = {}
-    for tool in _check.value("tools", tools, _Tools, f"a list of up to {MAX_TOOLS}"):
+    for given in _check.value("tools", tools, _Tools, f"a list of up to {MAX_TOOLS}"):
+        tool = _openai_tool(given) if isinstance(given, Mapping) else given
         if not isinstance(tool, Tool) or not isinstance(tool.description, str):
-            raise _check.refusal("a tool", "a strata.Tool", tool)
+            raise _check.refusal("a tool", "a strata.Tool, or a function as OpenAI declares one", given)
         name = tool.name
         if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()) or ">" in name:
             raise _check.refusal("a tool's name", f"1 to {MAX_NAME} printable characters other than >", name)
         if by_name.setdefault(name, tool) != tool:
             raise RequestError(f"two different tools are named {name!r}; rename one")
     return by_name
+
+
+def _openai_tool(declared: Mapping[str, Any]) -> Tool | None:
+    """Reads the form of chat completions, or the flat one of Responses."""
+    function = declared.get("function", declared)
+    if declared.get("type") != "function" or not isinstance(function, Mapping):
+        return None
+    return Tool(
+        name=function.get("name", ""),
+        description=function.get("description") or "",
+        parameters=function.get("parameters") or {},
+        strict=bool(function.get("strict")),
+    )
 
 
 def _size(name: str, schema: object) -> int:

@@ -31,13 +31,22 @@ class TextProcessor:
     Whatever encodes text can take seconds, so the engine calls it on a thread.
     """
 
-    def __init__(self, file: ModelFile, vocab_size: int, images: ImageProcessor | None = None) -> None:
+    def __init__(
+        self,
+        file: ModelFile,
+        vocab_size: int,
+        images: ImageProcessor | None = None,
+        template: str | None = None,
+    ) -> None:
+        """`template` replaces the file's own."""
         self._tokenizer = Tokenizer.from_model(file)
         self.has_tokenizer = self._tokenizer is not None
         if self._tokenizer is None and images:
             raise ModelError(
                 f"{file.path} has no tokenizer, so no message can show it an image; leave out the mmproj"
             )
+        if self._tokenizer is None and template:
+            raise ModelError(f"{file.path} has no tokenizer, so it can use no chat template; leave that out")
         if self._tokenizer is None:
             self.template = None
             end = file.integer("tokenizer.ggml.eos_token_id", -1)
@@ -48,7 +57,7 @@ class TextProcessor:
                 "convert it again"
             )
         else:
-            self.template = ChatTemplate.from_model(file, self._tokenizer, images)
+            self.template = ChatTemplate.from_model(file, self._tokenizer, images, template)
             self._images = ImageReader(images, self._tokenizer)
             self.stop_ids, self.turn_ends = self._tokenizer.stop_ids, self._tokenizer.turn_ends
             self._token_table = TokenTable(self._tokenizer, vocab_size)

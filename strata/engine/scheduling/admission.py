@@ -6,8 +6,6 @@ from strata._errors import BusyError
 from strata.engine.scheduling.cache_manager import CacheManager
 from strata.engine.scheduling.request_state import RequestPhase, RequestState
 
-MAX_WAITING = 128
-
 
 class Admission:
     """Keeps the queue and the admitted requests, and moves each request from phase to phase.
@@ -16,7 +14,8 @@ class Admission:
     the prefix cache, gives up its pages, and waits at the head of the queue.
     """
 
-    def __init__(self, cache: CacheManager) -> None:
+    def __init__(self, cache: CacheManager, max_waiting: int) -> None:
+        self._max_waiting = max_waiting
         self.waiting: deque[RequestState] = deque()
         self.admitted: list[RequestState] = []  # those that hold pages, the oldest first
         self._cache = cache
@@ -43,8 +42,8 @@ class Admission:
 
     def submit(self, request: RequestState) -> None:
         """Queues a request, or raises BusyError."""
-        if len(self.waiting) >= MAX_WAITING:
-            raise BusyError(f"{MAX_WAITING} requests are already waiting; try again later")
+        if len(self.waiting) >= self._max_waiting:
+            raise BusyError(f"{self._max_waiting} requests are already waiting; try again later")
         self.waiting.append(request)
 
     def finish(self, request: RequestState) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from strata._options import MAX_WAITING
 from strata.engine.scheduling import leasing
 from strata.engine.scheduling.admission import Admission
 from strata.engine.scheduling.cache_manager import CacheManager, SaveIntervals
@@ -64,10 +65,11 @@ class Scheduler:
         *,
         save_intervals: SaveIntervals = SaveIntervals(),  # noqa: B008
         vocabulary: "DraftVocabulary | None" = None,
+        max_waiting: int = MAX_WAITING,
     ) -> None:
         self.ready = ready  # of the latest workers
         self.cache = CacheManager(sequences, ready.pages, prefix_cache, save_intervals)
-        self.admission = Admission(self.cache)
+        self.admission = Admission(self.cache, max_waiting)
         self.retries = RetryPolicy()
         self._chunks = _chunks_of(ready)
         self._drafts = drafts or Drafts(1)

@@ -63,7 +63,14 @@ class Supervisor:
             options.spec, options.spec_min_p, has_layer=ready.has_draft_layer, overlaps=overlaps
         )
         cache = prefix_cache_for(ready, options.conversation_cache_slots)
-        self._scheduler = Scheduler(ready, options.parallel, self._drafts, cache, vocabulary=vocabulary)
+        self._scheduler = Scheduler(
+            ready,
+            options.parallel,
+            self._drafts,
+            cache,
+            vocabulary=vocabulary,
+            max_waiting=options.max_waiting,
+        )
         self._archive = None
         if cache and options.conversation_disk_mib:
             memory = CacheMemory(launcher.parkings, ready.records, cache.state_units)

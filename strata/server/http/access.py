@@ -33,8 +33,9 @@ _NOT_JSON = Failure(415, "unsupported_media_type", "a web page must send Content
 
 
 def routed_path(path: str) -> str:
-    """Returns a path without trailing slashes, or the second /v1 that a base address may add."""
-    return re.sub(r"^(?:/v1)+(?=/)", "/v1", path.rstrip("/")) or "/"
+    """Returns a path without trailing slashes, and with one /v1 where a base address gives two or none."""
+    generating = "(?=/(?:chat/completions|completions|responses|messages(?:/count_tokens)?)$)"
+    return re.sub(rf"^(?:/v1)+(?=/)|^{generating}", "/v1", path.rstrip("/")) or "/"
 
 
 def is_shared(path: str) -> bool:

@@ -84,7 +84,7 @@ class ItemReader:
                 self._update(converted(item, _Update, place))
             case "current_time_reminder":
                 conversation.add("system", f"The time is {string_field(item, 'current_time', place)}.")
-            case "item_reference" | "compaction":
+            case "compaction":
                 raise strata.RequestError(
                     f"`{place}` refers to state that this server does not keep; send it in full"
                 )

@@ -2,7 +2,7 @@
 
 import base64
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import strata
@@ -34,8 +34,15 @@ def unseal(sealed: str | None) -> str | None:
 class ResponseWriter(Writer):
     """Writes one reply as a response, or as the events of its stream."""
 
-    def __init__(self, settings: Json, origins: Mapping[str, Origin], *, seals: bool) -> None:
-        """`settings` are the request's fields that a response repeats."""
+    def __init__(
+        self,
+        settings: Json,
+        origins: Mapping[str, Origin],
+        *,
+        seals: bool,
+        keep: Callable[[str, list[Json]], None] | None = None,
+    ) -> None:
+        """`settings` are the request's fields that a response repeats. `keep` is given its id and output."""
         self._id = new_id("")
         self._head = {
             "id": f"resp_{self._id}",
@@ -45,6 +52,7 @@ class ResponseWriter(Writer):
         }
         self._origins = origins
         self._seals = seals
+        self._keep = keep
         self._blocks = Blocks()
         self._sent = 0
         self._cut: Block | None = None  # the one that the cap ended
@@ -89,9 +97,11 @@ class ResponseWriter(Writer):
     def _response(self, status: str, **more: object) -> Json:
         output = [self._item(block) for block in self._blocks.closed]
         unset = {"error": None, "incomplete_details": None, "usage": None}
-        return {**self._head, "status": status, "store": False, "output": output, **unset, **more}
+        return {**self._head, "status": status, "output": output, **unset, **more}
 
     def _finished(self, done: strata.Done) -> Json:
+        if self._keep:
+            self._keep(f"resp_{self._id}", [self._item(block) for block in self._blocks.closed])
         usage = {
             "input_tokens": done.prompt_tokens,
             "input_tokens_details": {"cached_tokens": done.cached_tokens, "cache_write_tokens": 0},

@@ -1,5 +1,6 @@
-"""Serves OpenAI's `POST /v1/responses`, without stored state."""
+"""Serves OpenAI's `POST /v1/responses`."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -16,6 +17,7 @@ from strata.server.protocols.responses_items import ItemReader
 from strata.server.protocols.responses_replies import ResponseWriter
 from strata.server.protocols.responses_tools import Declaration, Origin
 from strata.server.service import Service
+from strata.server.stored_responses import StoredResponses
 
 _HARMLESS = HARMLESS | {
     "access_programs", "background_options", "client_metadata", "image", "max_tool_calls",
@@ -27,7 +29,6 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "context_management": [],
     "conversation": [],
     "moderation": [],
-    "previous_response_id": [],
     "prompt": [],
     "response_format": [{"type": "text"}],
     "top_logprobs": [0],
@@ -35,7 +36,7 @@ _UNSUPPORTED: dict[str, list[Any]] = {
 }
 _ECHOED = (
     "instructions", "max_output_tokens", "temperature", "top_p", "parallel_tool_calls", "tools",
-    "tool_choice",
+    "tool_choice", "previous_response_id", "store",
 )  # fmt: skip
 _KEEP_THINKING = {"preserve_thinking": True}  # the switch of Qwen's templates, from Qwen3.6 on
 
@@ -59,6 +60,8 @@ class _ResponsesFields(Fields, kw_only=True):
     unsupported = _UNSUPPORTED
 
     input: str | list[Json] | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     instructions: str | None = None
     max_output_tokens: Cap | None = None
     tools: list[Declaration] = msgspec.field(default_factory=list)
@@ -76,24 +79,34 @@ class _Translation(NamedTuple):
     origins: dict[str, Origin]
     settings: Json  # that the response repeats
     seals: bool
+    given: bytes  # the JSON of the items that the request adds, if the response is to be stored
 
 
 async def responses(service: Service, request: Request) -> Response:
-    fields, translation = await read_fields(request, _ResponsesFields, _translate)
+    stored, owner = service.stored_responses, request.scope[OWNER]
+    fields, translation = await read_fields(request, _ResponsesFields, partial(_translate, stored, owner))
     messages, options = translation.chat
     engine = service.require_engine()
     context = await _effective_context(engine, fields.reasoning.context)
     reasoning = {"effort": options.get("reasoning_effort"), "context": context}
     settings = translation.settings | {"model": engine.info.name, "reasoning": reasoning}
-    writer = ResponseWriter(settings, translation.origins, seals=translation.seals)
-    generation = service.chat(messages, options, owner=request.scope[OWNER])
+    keep = (
+        partial(stored.keep, owner, fields.previous_response_id, translation.given) if fields.store else None
+    )
+    writer = ResponseWriter(settings, translation.origins, seals=translation.seals, keep=keep)
+    generation = service.chat(messages, options, owner=owner)
     return await respond(request, generation, writer, stream=fields.stream)
 
 
-def _translate(fields: _ResponsesFields) -> _Translation:
+def _translate(stored: StoredResponses, owner: str, fields: _ResponsesFields) -> _Translation:
     if "message.output_text.logprobs" in fields.include:
         raise strata.RequestError("logprobs are not supported on this route; use /v1/chat/completions")
-    items = _read_items(fields)
+    earlier = stored.conversation(owner, fields.previous_response_id) if fields.previous_response_id else []
+    given = (
+        [{"role": "user", "content": fields.input}] if isinstance(fields.input, str) else fields.input or []
+    )
+    given = stored.resolved(owner, given)
+    items = _read_items(fields, earlier, given)
     conversation, variables = items.conversation, fields.chat_template_kwargs
     conversation.note_missing_tools(items.toolbox.hosted)
     conversation.ask_for_verbosity(fields.text.verbosity)
@@ -115,21 +128,20 @@ def _translate(fields: _ResponsesFields) -> _Translation:
         origins=items.toolbox.origins,
         settings={name: encoded(getattr(fields, name)) for name in _ECHOED},
         seals="reasoning.encrypted_content" in fields.include,
+        given=msgspec.json.encode(given) if fields.store else b"",
     )
 
 
-def _read_items(fields: _ResponsesFields) -> ItemReader:
-    if fields.input in (None, []) and not fields.instructions:
+def _read_items(fields: _ResponsesFields, earlier: list[Json], given: list[Json]) -> ItemReader:
+    if not (earlier or given or fields.instructions):
         raise strata.RequestError("`input` is missing or empty; send it, or `instructions`")
     items = ItemReader(fields.reasoning.effort, fields.text.format)
     items.toolbox.declare(fields.tools, replacing=False)
     if fields.instructions:
         items.conversation.add("system", fields.instructions)
-    if isinstance(fields.input, str):
-        items.conversation.add("user", fields.input)
-    else:
-        for i, item in enumerate(fields.input or ()):
-            items.add(item, f"input[{i}]")
+    for name, listed in ("previous_response_id", earlier), ("input", given):
+        for i, item in enumerate(listed):
+            items.add(item, f"{name}[{i}]")
     return items
 
 

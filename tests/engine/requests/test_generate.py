@@ -7,8 +7,8 @@ import pytest
 
 import strata
 from strata import Engine
+from strata._options import SERVERS_MAX_WAITING as MAX_WAITING
 from strata.chat.tokenizer import Tokenizer
-from strata.engine.scheduling.admission import MAX_WAITING
 from strata.weights.gguf_files.model_file import open_model
 from tests.support import tiny_model
 from tests.support.engines import collect, eventually, ids, text
@@ -201,7 +201,7 @@ async def test_a_model_without_a_tokenizer_works_with_ids(workers, tmp_path):
 
 
 async def test_queueing_and_refusal_do_not_wait_for_the_device(scripted, workers):
-    async with scripted(ONE_BY_ONE, fault="hold") as engine:
+    async with scripted(ONE_BY_ONE, fault="hold", max_waiting=MAX_WAITING) as engine:
         streams = [engine.generate([1], max_tokens=1) for _ in range(MAX_WAITING + 1)]
         await anext(streams[0])
         await eventually(workers.windows)
@@ -300,3 +300,19 @@ async def test_the_next_turn_reports_what_it_found_in_the_cache(scripted, option
         first = await collect(engine.generate([1] * 100, max_tokens=5))
         second = await collect(engine.generate([1] * 100 + ids(first) + [2], max_tokens=1))
     assert (first[-1].cached_tokens, second[-1].cached_tokens, second[-1].prompt_tokens) == (0, cached, 106)
+
+
+async def test_two_hundred_requests_under_gather_wait(scripted):
+    async with scripted(ONE_BY_ONE) as engine:
+        replies = await asyncio.gather(*(engine.generate([1], max_tokens=1) for _ in range(200)))
+    assert [[token.id for token in reply.tokens] for reply in replies] == [[7]] * 200
+
+
+async def test_a_generation_that_has_given_a_token_cannot_be_awaited(scripted):
+    async with scripted(ONE_BY_ONE) as engine:
+        begun, read = (engine.generate([1], max_tokens=2) for _ in range(2))
+        for generation in begun, read, read:
+            await anext(generation)
+        assert len((await begun).tokens) == 2
+        with pytest.raises(RuntimeError, match="cannot be awaited"):
+            await read

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 import pytest
 
 from strata import BusyError, DeviceError
-from strata.engine.scheduling.admission import MAX_WAITING
+from strata._options import MAX_WAITING
 from strata.engine.scheduling.cache_manager import SaveIntervals
 from strata.engine.scheduling.prompt import Prompt
 from strata.engine.scheduling.request_state import RequestPhase, RequestState
