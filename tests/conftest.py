@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def profiles_of_wider_fixtures(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("settings"))  # without the user's own
     os.environ["STRATA_PROFILES"] = str(tmp_path_factory.mktemp("profiles"))
     os.environ["STRATA_CONVERSATIONS"] = str(tmp_path_factory.mktemp("conversations"))
 

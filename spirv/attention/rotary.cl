@@ -65,6 +65,7 @@ INLINE void store_entry(global uchar *cache, uint bits, uint size, uint entry, l
     wg_sync();
 }
 
+#ifndef WITHOUT_ANGLES
 // Fills angles[row][cosine, sine][rotary_dim]. The sine has the sign that its value's partner needs.
 // Grid: (rows).
 WG_KERNEL void angles(global float *output, global const ulong *inv_freqs, global const Row *rows,
@@ -81,6 +82,7 @@ WG_KERNEL void angles(global float *output, global const ulong *inv_freqs, globa
         sines[at.y] = angle.y;
     }
 }
+#endif
 
 INLINE Vec swap_neighbours(Vec v) {
     Vec swapped;

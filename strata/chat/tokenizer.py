@@ -31,7 +31,7 @@ _STOP_SPELLINGS = frozenset({
 # Beside the first token the second ends nothing: in Harmony it parts messages, and for Gemma 4 it is HTML.
 _NO_STOP_BESIDE = {"<|call|>": "<|end|>", "<|tool_response>": "</s>"}
 _STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
-_ROLES = ("bos", "unknown", "padding", *_STOP_ROLES)
+_ROLES = ("bos", "unknown", "padding", "fim_pre", "fim_suf", "fim_mid", *_STOP_ROLES)
 _SENTENCEPIECE_DEFAULTS = {"unknown": 0, "bos": 1, "eos": 2}
 _TAG = re.compile(r"<.+>|\[.+\]")
 _MAX_TOKEN_CHARACTERS = 4096  # some work grows with its square, and `tokenizers` panics above 64 KiB

@@ -2,15 +2,21 @@
 
 import argparse
 import difflib
+import os
+import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from strata import OptionError
-from strata._options import DEVICE_NAMES, SERVERS_MAX_WAITING, SERVING
+from strata._options import DEVICE_NAMES, OPTION_TYPES, SERVING, checked_option
 from strata._upstream import MODEL_FLAG, PACK_FLAG
 from strata.cli import flags, habits
 from strata.cli.flags import REPLY_OPTIONS, add_engine_flags, add_reply_flags, add_section
+from strata.cli.settings import Settings, Values, choose_model, read_settings, unknown_key
+from strata.devices import parse_devices
+from strata.estimate.machines import PRODUCTS
 
 DEFAULT_MODEL = "hf:ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -18,14 +24,33 @@ _MODEL_HELP = (
     "a GGUF file, hf:OWNER/REPO[:QUANT], flash-next[:SIZE], flash-next-coder or flash-next-swift[:SIZE]"
 )
 _MODEL_OR_DEFAULT_HELP = f"{_MODEL_HELP} (default: {DEFAULT_MODEL})"
+_SERVE_HELP = """\
+Serve a model through OpenAI's and Anthropic's HTTP APIs, with a chat page.
+No flag is needed: the memory is planned for you.
+
+  strata-serve                      try a small model, at http://127.0.0.1:8080
+  strata-serve flash-next --plan    will it run here? Downloads no weights
+  strata-serve flash-next           download Qwen3.8-Flash-Next and serve it
+  strata-serve model.gguf -c 65536 --port 8000
+
+llama.cpp's -m, -hf, -c, -t, -np, -a, -ub and --temp work too.
+For chat, list, pull, rm, launch and doctor, see strata --help."""
+_TOOLS_HELP = """\
+Run mixture-of-experts GGUF models on Intel Arc or the CPU.
+
+  strata chat                       talk to a small model
+  strata serve flash-next --plan    will it run here? Downloads no weights
+  strata serve flash-next           serve it at http://127.0.0.1:8080
+  strata launch claude              start a coding agent against that server"""
+_LISTS = ("api_key", "allowed_host", "cors_origin", "layer_split", "device")  # in the settings file
 # Flags of one mode, with their defaults. The parser leaves them None, so that we can tell who gave them.
-_SERVING: dict[str, object] = {
+_SERVING: dict[str, Any] = {
     "host": "127.0.0.1",
     "port": 8080,
     "serve": True,
     "drain_timeout": 25.0,
     "idle_unload": None,
-    "max_waiting": SERVERS_MAX_WAITING,
+    "max_waiting": None,
     "alias": None,
     "api_key": (),
     "allowed_host": (),
@@ -51,12 +76,12 @@ class _CommandParser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
         """Refuses unknown flags at once. A command's parser would leave them to one that lacks its flags."""
         parsed, unknown = super().parse_known_args(args, namespace)
-        if unknown:
-            flag = unknown[0].partition("=")[0]
+        if strange := [word for word in unknown if re.match(r"--?[^\s-]\S*$", word)]:
+            flag = strange[0].partition("=")[0]
             meant = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.75)
             advice = f"; try {meant[0]}" if meant else ""
             self.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
-        return parsed, []
+        return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         raise OptionError(f"{message} (see {self.prog} --help)")
@@ -72,43 +97,115 @@ class _ShowVersion(argparse.Action):
         parser.exit()
 
 
-def parse_serve(argv: Sequence[str], key_variable: str | None = None) -> argparse.Namespace:
-    """Parses the arguments of `strata-serve`. `key_variable` is STRATA_API_KEY, if that is set."""
+def _serve_parser() -> _CommandParser:
     parser = _CommandParser(
         prog="strata-serve",
         usage="%(prog)s [MODEL] [options]",
-        description="Serve a model through OpenAI's and Anthropic's HTTP APIs, or run it once on token ids.",
-        epilog="llama.cpp's -m, -hf, -c, -t, -np, -a, -ub and --temp work too. "
-        "For the other commands, see strata --help.",
+        description=_SERVE_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("model", nargs="?", metavar="MODEL", help=_MODEL_OR_DEFAULT_HELP)
-    parser.add_argument(MODEL_FLAG, metavar="MODEL", help="another way to give MODEL")
-    parser.add_argument(
-        PACK_FLAG, metavar="DIR", help="for upstream's launch lines; the GGUF is read instead"
-    )
-    parser.add_argument("--plan", action="store_true", help="print the memory plan for these flags and exit")
     _add_version_flag(parser)
+    _add_settings_flags(parser)
+    _add_plan_flags(parser)
     _add_serving_flags(parser)
     add_reply_flags(parser, "defaults for what a request leaves open")
     add_engine_flags(parser)
     _add_one_shot_flags(parser)
+    add = parser.add_argument_group("for upstream's launch lines").add_argument
+    add(MODEL_FLAG, metavar="MODEL", help="another way to give MODEL")
+    add(PACK_FLAG, metavar="DIR", help="not needed; the GGUF is read instead")
+    return parser
 
+
+def parse_serve(
+    argv: Sequence[str], key_variable: str | None = None, *, reads_file: bool = False
+) -> argparse.Namespace:
+    """Parses the arguments of `strata-serve`. `key_variable` is STRATA_API_KEY, if that is set.
+
+    If it `reads_file`, the settings fill in what they leave open, and `others` has the other listed models.
+    """
+    parser = _serve_parser()
     if argv and argv[0] in _COMMANDS:
         raise OptionError(f"{argv[0]} is a command of strata; run `strata {argv[0]}`")
     args = parser.parse_args(habits.translated(argv))
-    named = [model for model in (args.model, args.native) if model is not None]
-    if len(named) > 1:
+    if args.model is not None and args.native is not None:
         parser.error(f"give either MODEL or {MODEL_FLAG}, not both")
-    args.model = named[0] if named else DEFAULT_MODEL
+    args.model = args.native if args.model is None else args.model
     if args.greedy and args.seed is not None:
         parser.error("give either --greedy or --seed, not both")
-    _settle_mode(parser, args)
-    if args.serve and not args.api_key and key_variable is not None:
+    _check_machine(parser, args)
+    if args.tokens_file is None and not args.api_key and key_variable is not None:
         try:
             args.api_key = flags.keys(key_variable)
         except argparse.ArgumentTypeError as error:
             raise OptionError(f"STRATA_API_KEY: {error}; unset it to serve without a key") from None
-    return args
+    if args.tokens_file is not None and args.config:
+        parser.error("a run with --tokens-file reads no settings file; leave out --config")
+    found = _settings(args) if reads_file and args.tokens_file is None else Settings()
+    first = choose_model(args, found, DEFAULT_MODEL)
+    _settle_mode(parser, first)
+    return first
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    return (
+        Settings() if args.config is False else read_settings(args.config, partial(_setting, _serve_parser()))
+    )
+
+
+def _setting(parser: _CommandParser, key: str, value: Any, is_of_model: bool) -> Values:
+    """Reads one key of the settings file as its flag would be read."""
+    flag = f"--{key.replace('_', '-')}"
+    flag = habits.translated([f"{flag}=1"])[0].partition("=")[0]
+    name, known = flag[2:].replace("-", "_"), {*OPTION_TYPES, *_SERVING} - {"serve", "alias"}
+    if name not in known:
+        raise unknown_key(key.replace("_", "-"), [each.replace("_", "-") for each in known])
+    if is_of_model and name not in (*OPTION_TYPES, *REPLY_OPTIONS):
+        raise OptionError("it is for the whole server; move it above the first table")
+    if isinstance(value, bool) and name in OPTION_TYPES:
+        return {name: checked_option(name, value)}
+    parts = value if isinstance(value, list) and name in _LISTS else [value]
+    if parser._option_string_actions[flag].nargs == 0:
+        raise OptionError("expected true or false, without quotes")
+    if any(type(part) not in (str, int, float) for part in parts):
+        raise OptionError("expected a number, or text in quotes")
+    try:
+        read = getattr(parser.parse_args([f"{flag}={','.join(map(str, parts))}"] if parts else []), name)
+    except OptionError as error:
+        raise OptionError(str(error).partition(": ")[2].rpartition(" (see ")[0][:300]) from None
+    if name == "device":
+        parse_devices(read)
+    return {name: checked_option(name, read) if name in OPTION_TYPES else read}
+
+
+def _add_settings_flags(parser: _CommandParser) -> None:
+    add = parser.add_argument
+    add("--config", metavar="FILE", help="the settings file (default: ~/.config/strata/config.toml, if any)")
+    add("--no-config", dest="config", action="store_false", default=None, help="read no settings file")
+
+
+def _add_plan_flags(parser: _CommandParser) -> None:
+    add = parser.add_argument_group("will it run?").add_argument
+    add("--plan", action="store_true", help="print the memory plan and an estimate of speed, and exit")
+    meaning = f"plan for another PC, with {', '.join(PRODUCTS)}, several with commas, or cpu"
+    add("--card", type=flags.cards, metavar="NAME", help=meaning)
+    add("--ram", type=flags.gigabytes, metavar="GB", help="that PC's RAM (default: this one's)")
+    add(
+        "--link", type=flags.gigabytes, metavar="GB/S", help="from RAM to the card (default: a PCIe 4 slot's)"
+    )
+
+
+def _check_machine(parser: _CommandParser, args: argparse.Namespace) -> None:
+    for name in ("card", "ram", "link"):
+        if getattr(args, name) is not None and not args.plan:
+            parser.error(f"--{name} describes a PC for --plan; add that, or leave it out")
+    if args.ram and args.card is None:
+        parser.error("--ram describes another PC; name its --card too")
+    if args.link and args.card == ():
+        parser.error("--card cpu has no link; leave out --link")
+    if args.card is not None and args.device is not None:
+        parser.error("give either --card or --device, not both")
 
 
 def _add_version_flag(parser: _CommandParser) -> None:
@@ -184,11 +281,14 @@ def _settle_mode(parser: _CommandParser, args: argparse.Namespace) -> None:
             setattr(args, name, default)
 
 
-def parse_tools(argv: Sequence[str]) -> argparse.Namespace:
-    """Parses the arguments of `strata`, for every command but `serve`."""
+def parse_tools(
+    argv: Sequence[str], key_variable: str | None = None, *, reads_file: bool = False
+) -> argparse.Namespace:
+    """Parses the arguments of `strata`, for every command but `serve`. See `parse_serve`."""
     parser = _CommandParser(
         prog="strata",
-        description="Run mixture-of-experts GGUF models on Intel Arc or the CPU.",
+        description=_TOOLS_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="strata COMMAND --help lists a command's flags.",
     )
     _add_version_flag(parser)
@@ -199,16 +299,98 @@ def parse_tools(argv: Sequence[str]) -> argparse.Namespace:
         description = f"{command.summary[0].upper()}{command.summary[1:]}."
         own_parser = commands.add_parser(name, help=command.summary, usage=usage, description=description)
         command.add_flags(own_parser)
-    runs_engine = bool(argv) and argv[0] in ("chat", "bench")
-    return parser.parse_args(habits.translated(argv) if runs_engine else argv or ["--help"])
+    words, rest = list(argv or ["--help"]), []
+    if words[0] == "launch" and "--" in words:
+        words, rest = words[: words.index("--")], words[words.index("--") + 1 :]
+    if words[0] in ("chat", "bench"):
+        words = habits.translated(words)
+    if words[0] == "chat":  # its operands may have flags between them
+        args = commands.choices["chat"].parse_intermixed_args(words[1:], argparse.Namespace(command="chat"))
+        _settle_chat(parser, args)
+    else:
+        args = parser.parse_args(words)
+    if "config" not in args:
+        return args
+    args.rest, args.settings = rest, _settings(args) if reads_file else Settings()
+    if args.command == "launch" or getattr(args, "server", False):
+        _find_server(args, key_variable)
+    elif args.command in ("chat", "pull", "show"):
+        args = choose_model(args, args.settings, DEFAULT_MODEL)
+    return args
+
+
+def _settle_chat(parser: _CommandParser, args: argparse.Namespace) -> None:
+    """Tells a lone prompt from a model, and refuses what a server's client cannot do."""
+    args.server = args.server or args.url is not None
+    is_sentence = (
+        args.model and re.search(r"\s", args.model) and not re.match(r"[.~]*/|.*\.gguf$", args.model)
+    )
+    if args.prompt is None and (args.server or (is_sentence and not os.path.lexists(args.model))):
+        args.model, args.prompt = None, args.model
+    if args.server and (given := list(flags.engine_options(args))):
+        parser.error(
+            f"--{given[0].replace('_', '-')} is for a model that chat loads itself; give it to the server"
+        )
+    if args.server_model is not None:
+        if not args.server or args.model is not None:
+            parser.error(
+                "--server-model chooses among a server's models; give it with --server, in place of MODEL"
+            )
+        args.model = args.server_model
+
+
+def _find_server(args: argparse.Namespace, key_variable: str | None) -> None:
+    """Fills in `url` and `key`. The settings file's key is only for the server that the file describes."""
+    served = _SERVING | args.settings.defaults
+    keys = [] if args.url else list(served["api_key"])
+    try:
+        args.key = next(iter(flags.keys(key_variable) if key_variable else keys), None)
+    except argparse.ArgumentTypeError as error:
+        raise OptionError(f"STRATA_API_KEY: {error}") from None
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(served["host"], served["host"])
+    args.url = args.url or f"http://{f'[{host}]' if ':' in host else host}:{served['port']}"
+
+
+def _add_url_flag(parser: _CommandParser) -> None:
+    meaning = "the server's address (default: http://127.0.0.1:8080, or as in the settings file)"
+    parser.add_argument("--url", type=flags.address, metavar="URL", help=meaning)
+    _add_settings_flags(parser)
 
 
 def _add_chat_flags(parser: _CommandParser) -> None:
-    parser.add_argument(
-        "model", nargs="?", default=DEFAULT_MODEL, metavar="MODEL", help=_MODEL_OR_DEFAULT_HELP
-    )
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help=_MODEL_OR_DEFAULT_HELP)
+    add("prompt", nargs="?", metavar="PROMPT", help="answer this and exit; piped input goes with it")
+    add("--system", metavar="TEXT", help="the system prompt")
+    add("--server", action="store_true", help="talk to a running server instead of loading a model")
+    add("--server-model", metavar="NAME", help="one of that server's models (default: the loaded one)")
+    _add_url_flag(parser)
     add_reply_flags(parser, "replies")
     add_engine_flags(parser)
+
+
+def _add_launch_flags(parser: _CommandParser) -> None:
+    parser.add_argument(
+        "client", choices=["claude", "codex", "opencode"], help="what follows -- is passed to it"
+    )
+    parser.add_argument(
+        "--model", metavar="NAME", help="one of the server's models (default: the loaded one)"
+    )
+    _add_url_flag(parser)
+
+
+def _add_pull_flags(parser: _CommandParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    flags.add_options(parser, "mtp", "mmproj")
+    _add_settings_flags(parser)
+
+
+def _add_rm_flags(parser: _CommandParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help="as `strata list` shows it")
+    add("--conversations", action="store_true", help="remove all kept conversations, and chat's history")
+    add("--dry-run", action="store_true", help="only say what would be freed")
+    _add_settings_flags(parser)
 
 
 def _add_bench_flags(parser: _CommandParser) -> None:
@@ -261,7 +443,12 @@ class _Subcommand(NamedTuple):
 
 
 _COMMANDS = {
-    "chat": _Subcommand("[MODEL]", "talk to a model in the terminal", _add_chat_flags),
+    "chat": _Subcommand("[MODEL] [PROMPT]", "talk to a model in the terminal", _add_chat_flags),
+    "launch": _Subcommand("CLIENT", "start a coding agent against a running server", _add_launch_flags),
+    "list": _Subcommand("", "list the downloaded models and their disk use", _add_settings_flags),
+    "pull": _Subcommand("MODEL", "download a model", _add_pull_flags),
+    "show": _Subcommand("MODEL", "describe a model, downloaded or not", _add_pull_flags),
+    "rm": _Subcommand("MODEL...", "remove downloaded models", _add_rm_flags),
     "bench": _Subcommand("MODEL", "measure prompt and decode speed", _add_bench_flags),
     "doctor": _Subcommand(
         "[MODEL]", "check this machine, its driver, every kernel and a model", _add_doctor_flags

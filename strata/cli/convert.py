@@ -10,18 +10,18 @@ from strata.cli.progress import showing_progress
 from strata.weights.conversion.config import has_tower
 from strata.weights.conversion.convert import DEFAULT_QUANT, check_quant, convert
 from strata.weights.conversion.towers import convert_tower
-from strata.weights.hub.resolve import fetch_checkpoint
+from strata.weights.hub import names
+from strata.weights.hub.resolve import borrowed_checkpoint, is_on_hub
 
 
 def run(args: argparse.Namespace) -> None:
     # Both are checked first, so that a slip does not cost a download.
     quant = check_quant(DEFAULT_QUANT if args.quant is None else args.quant)
-    repository = args.source.removeprefix("hf:") if args.source.startswith("hf:") else None
+    repository = names.of_hub_model(args.source) if is_on_hub(args.source) else None
     name = Path(repository).name if repository else Path(args.source).resolve().name
     target = _target(args.output, f"{name}-{quant}.gguf")
 
-    with showing_progress() as report:
-        source = fetch_checkpoint(args.source, progress=report)
+    with showing_progress() as report, borrowed_checkpoint(args.source, report) as source:
         convert(source, target, quant, progress=report, name=repository)
         if mmproj := has_tower(source) and target.with_name(f"mmproj-{target.name}"):
             convert_tower(source, mmproj, report)

@@ -14,7 +14,8 @@ from typing import Any, cast
 
 from strata import Chat
 from strata._checks import Help, alternatives, base_type, bounds, choices, help_of
-from strata._options import COMMON_SECTIONS, OPTION_TYPES, EngineOptions
+from strata._options import COMMON_SECTIONS, MAX_STAGES, OPTION_TYPES, EngineOptions
+from strata.estimate.machines import PRODUCTS
 
 _REPLY_TYPES = {name: hint for name, hint in Chat.__annotations__.items() if help_of(hint)}
 REPLY_OPTIONS = tuple(_REPLY_TYPES)
@@ -35,6 +36,13 @@ def add_section(group: argparse._ArgumentGroup, section: str, own_defaults: Mapp
         if (text := help_of(hint)) and text.section == section:
             default = own_defaults.get(name) or text.default or _in_words(getattr(EngineOptions, name))
             _add_flag(group, name, hint, replace(text, default=default))
+
+
+def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    """Adds the flags of these options of `Engine.open`."""
+    for name in names:
+        if text := help_of(OPTION_TYPES[name]):
+            _add_flag(parser, name, OPTION_TYPES[name], text)
 
 
 def add_reply_flags(parser: argparse.ArgumentParser, title: str) -> None:
@@ -60,7 +68,7 @@ def reply_options(args: argparse.Namespace) -> Chat:
     return cast(Chat, {name: value for name in REPLY_OPTIONS if (value := getattr(args, name)) is not None})
 
 
-def _add_flag(group: argparse._ArgumentGroup, name: str, hint: Any, text: Help) -> None:
+def _add_flag(group: argparse._ActionsContainer, name: str, hint: Any, text: Help) -> None:
     dashed = name.replace("_", "-")
     keywords = _how_to_parse(hint)
     if text.metavar:
@@ -154,6 +162,30 @@ def origins(text: str) -> list[str]:
             f"expected * or an origin such as http://localhost:3000, not {text!r}"
         )
     return [re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in origins]
+
+
+def cards(text: str) -> tuple[str, ...]:
+    """Reads the cards of a named machine, which has none for `cpu`."""
+    names = tuple(re.sub(r"^(?:intel|arc|pro|[\s_-])+", "", name.strip()) for name in text.lower().split(","))
+    if names != ("cpu",) and (len(names) > MAX_STAGES or not set(names) <= PRODUCTS.keys()):
+        raise argparse.ArgumentTypeError(
+            f"expected cpu, or some of {', '.join(PRODUCTS)} with commas, not {text!r}"
+        )
+    return () if names == ("cpu",) else names
+
+
+def gigabytes(text: str) -> float:
+    """Reads a number of GB or GB/s, with or without that unit."""
+    return number(0.5, 4096)(re.sub(r"(?i)\s*gi?b?(/s)?$", "", text))
+
+
+def address(text: str) -> str:
+    """Reads a server's address, and spells it with a scheme and without /v1."""
+    if not re.fullmatch(
+        r"(?:https?://)?(?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d{1,5})?(?:/[\w./-]*)?", text, re.ASCII
+    ):
+        raise argparse.ArgumentTypeError(f"expected an address such as http://127.0.0.1:8080, not {text!r}")
+    return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
 
 
 def seconds(text: str) -> float:

@@ -22,7 +22,7 @@ def serve_main(argv: Sequence[str] | None = None) -> int:
     """Runs `strata-serve`, and returns its exit status."""
 
     def command() -> None:
-        args = parse_serve(sys.argv[1:] if argv is None else argv, _take_key())
+        args = parse_serve(sys.argv[1:] if argv is None else argv, _take_key(), reads_file=True)
         if not args.plan and args.tokens_file is None:
             until_exit.enter_context(queued_stderr())  # the line of a last error must not block either
         if args.pack is not None:
@@ -52,10 +52,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return serve_main(words)
 
     def command() -> None:
-        args = parse_tools(words)
-        _take_key()
+        args = parse_tools(words, _take_key(), reads_file=True)
         if args.command == "chat":
             from strata.cli.chat import run
+        elif args.command == "launch":
+            from strata.cli.launch import run
+        elif args.command in ("list", "pull", "show", "rm"):
+            from strata.cli.models import run
         elif args.command == "bench":
             from strata.cli.bench import run
         elif args.command == "doctor":

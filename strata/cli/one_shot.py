@@ -130,7 +130,9 @@ def _check_writable(path: Path, tokens_file: Path) -> None:
         raise strata.OptionError(f"--stats-json cannot write {path}: {error.strerror}") from None
 
 
-async def fitting_arguments(args: argparse.Namespace, prompt: TokensFile) -> tuple[str, dict[str, Any]]:
+async def fitting_arguments(
+    args: argparse.Namespace, prompt: TokensFile, hollow: Path | None = None
+) -> tuple[str, dict[str, Any]]:
     """Returns the model's path, and options under which the run fits in the context.
 
     The prompt is checked against the model's header, since an engine can tell only after loading the weights.
@@ -138,7 +140,7 @@ async def fitting_arguments(args: argparse.Namespace, prompt: TokensFile) -> tup
     options: dict[str, Any] = {"parallel": 1} | text_engine_options(args)
     with showing_progress() as report:
         checked = EngineOptions(args.model, on_progress=for_engine(report), **options)
-        source = await resolve_model(await with_size(checked))
+        source = await resolve_model(await with_size(checked), hollow)
     path, needed = str(source.file.path), len(prompt.ids) + args.max_new
     if source.draft_path:  # a bare path would not bring the published one
         options["mtp"] = source.draft_path

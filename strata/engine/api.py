@@ -14,14 +14,9 @@ from strata._model import MemoryPlan, ModelInfo
 from strata._options import EngineOptions
 from strata._tasks import in_thread, together
 from strata._types import Chat, Done, Event, Generation, Sampling, Started
-from strata._upstream import UpstreamVariables, note_unneeded
-from strata.devices import fault_routing
-from strata.engine.opening.loading import ResolvedModel, build_draft_vocabulary, build_text, resolve_model
-from strata.engine.opening.sizing import with_size
-from strata.engine.profiles.learning import Learner, NamedProfiles
+from strata.engine.opening import preparing
+from strata.engine.opening.loading import ResolvedModel, build_draft_vocabulary, build_text
 from strata.engine.requests.validation import RequestValidator, id_sequence, token_id
-from strata.engine.workers.launcher import Launcher, launch_for, survey
-from strata.engine.workers.split import launches_for
 from strata.engine.workers.supervisor import Supervisor
 from strata.worker.messages import Timing
 
@@ -67,7 +62,7 @@ class Engine:
         Raises OptionError, ModelError or DeviceError. `on_progress` is called on the caller's loop.
         """
         options = EngineOptions(model, **keywords)
-        resolved, launcher, learner = await _prepare(options)
+        resolved, launcher, learner = await preparing.prepare(options)
         async with aclosing(launcher):
             ready, text = await together(
                 partial(launcher.start_first, options.on_progress), partial(build_text, resolved)
@@ -96,11 +91,10 @@ class Engine:
     async def plan(cls, model: str | os.PathLike[str], **options: Any) -> MemoryPlan:
         """Return what `open` would allocate now, given the same arguments. Raises what it would.
 
-        No weight is loaded, but a model that is not cached is downloaded.
+        No weight is loaded or downloaded: of a model that is not cached, only the headers are fetched.
         """
-        _, launcher, _ = await _prepare(EngineOptions(model, **options))
-        async with aclosing(launcher):
-            return await launcher.plan()
+        _, plan = await preparing.plan(EngineOptions(model, **options))
+        return plan
 
     @property
     def info(self) -> ModelInfo:
@@ -175,12 +169,24 @@ class Engine:
             lambda: self._text.encode(text, self._validator.max_context, special=special, add_bos=add_bos)
         )
 
+    async def tokenize_chat(
+        self, messages: Sequence[Mapping[str, Any]], **options: Unpack[Chat]
+    ) -> list[int]:
+        """The ids that `chat` would read."""
+        return await in_thread(lambda: self._text.encode_chat(messages, options, self._validator.max_context))
+
+    async def tokenize_infill(
+        self, prefix: str, suffix: str, files: Sequence[tuple[str, str]] = ()
+    ) -> list[int]:
+        """The ids from which `generate` writes what lies between two texts. `files` have names and texts."""
+        return await in_thread(
+            lambda: self._text.encode_infill(prefix, suffix, files, self._validator.max_context)
+        )
+
     async def count_tokens(self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[Chat]) -> int:
         """How many tokens `generate` would read for a text, or `chat` for messages and its options."""
         if not isinstance(prompt, str):
-            return len(
-                await in_thread(lambda: self._text.encode_chat(prompt, options, self._validator.max_context))
-            )
+            return len(await self.tokenize_chat(prompt, **options))
         if given := [name for name, value in options.items() if value is not None]:
             raise RequestError(f"{given[0]} can apply only to messages; leave it out for a text")
         return len(await self.tokenize(prompt))
@@ -222,33 +228,3 @@ class Engine:
         """Turns the request's tokens into events, and withdraws it as soon as the last has been made."""
         await reply.parse()
         self._supervisor.withdraw(reply.request)
-
-
-async def _prepare(options: EngineOptions) -> tuple[ResolvedModel, Launcher, Learner]:
-    """Finds the model and its expert profile, and divides the model into stages, for `open` and `plan`."""
-    # These come first, since a slip should not cost a download.
-    UpstreamVariables.read(os.environ)
-    faults = fault_routing()
-    named = await in_thread(lambda: NamedProfiles.checked(options))
-    if not options.verifies_drafts and (options.spec_min_p or not isinstance(options.mtp, bool)):
-        logger.warning(
-            "a window of %d has no room for drafts, so their other options do nothing", options.spec
-        )
-
-    resolved = await resolve_model(await with_size(options))
-    learner = await in_thread(lambda: Learner.begin(named, resolved))
-    if options.max_context is not None and options.max_context > resolved.trained_context:
-        logger.warning(
-            "the context of %d tokens is longer than the %d that the model was trained for, rope "
-            "scaling included; expect poor answers beyond that, or raise the rope scale",
-            options.max_context,
-            resolved.trained_context,
-        )
-    note_unneeded(os.environ)
-
-    launches = [launch_for(options, resolved)]
-    if options.split:
-        launches = launches_for(
-            launches[0], options.split, (await survey(options)).cards, resolved.layer_bytes
-        )
-    return resolved, Launcher(launches, learner, resolved, faults), learner

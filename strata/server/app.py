@@ -1,5 +1,7 @@
 """Assembles the ASGI application: every route, inside the middleware that guards, bounds and logs it."""
 
+from contextlib import AsyncExitStack
+
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -9,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 import strata
+from strata.server import model_routes
 from strata.server.http.access import OWNER, Access, is_shared, routed_path
 from strata.server.http.body import BodyMemoryLimit, DrainBody
 from strata.server.http.connections import OVER_LIMIT
@@ -16,7 +19,7 @@ from strata.server.http.failures import Failure
 from strata.server.monitoring import about
 from strata.server.monitoring.request_log import CLIENT_LEFT, RequestLog
 from strata.server.protocols import routes, tokens
-from strata.server.service import Service
+from strata.server.service import HOLDS, Service
 
 
 def create_app(service: Service, access: Access) -> ASGIApp:
@@ -24,6 +27,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     app = Starlette(
         routes=[
             *routes.routes(service),
+            *model_routes.routes(service),
             *about.routes(service),
             *tokens.routes(service),
         ],
@@ -42,7 +46,8 @@ def create_app(service: Service, access: Access) -> ASGIApp:
         is_refused = OVER_LIMIT in scope and scope["method"] not in ("GET", "HEAD")
         answer = _too_many_connections(scope) if is_refused else app
         with service.answering():
-            await answer(scope, receive, send)
+            async with AsyncExitStack() as scope[HOLDS]:
+                await answer(scope, receive, send)
 
     return _with_routed_paths(
         RequestLog(DrainBody(_guarded(BodyMemoryLimit(counted, service.reads_images), access)), service)

@@ -3,17 +3,23 @@
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import anyio
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
 import strata
+from strata.server.http.streams import while_connected
 from strata.server.monitoring.metrics import Metrics
 from strata.server.monitoring.timing import Timeline, timed
 from strata.server.stored_responses import StoredResponses
+from strata.server.switching import Switcher
+from strata.server.turns import Special
+
+HOLDS = "strata.holds"  # where a request's scope has the exit stack of what it holds until it ends
 
 _KEPT_TIMELINES = 8
 _NO_EFFORT = ("none", "minimal")
@@ -23,10 +29,12 @@ _NO_EFFORT = ("none", "minimal")
 class Service:
     """A server's state, through which every route reaches the engine.
 
-    The port opens before the model loads. Whoever loads it fills in `progress`, then `engine`.
+    The port opens before the model loads. Whoever loads it fills in `progress`, then `engine`. Where a
+    `switcher` has unloaded that, it stays here, closed, until the next has loaded.
     """
 
     engine: strata.Engine | None = None
+    switcher: Switcher | None = None
     progress: strata.LoadProgress | None = None
     started_at: int = field(default_factory=lambda: int(time.time()))
     defaults: strata.Chat = field(default_factory=strata.Chat)  # for what a request leaves open
@@ -39,7 +47,29 @@ class Service:
         self.metrics = Metrics(lambda: self.state()[0], lambda: self.engine)
 
     def reads_images(self) -> bool:
-        return self.engine is not None and self.engine.info.vision
+        """Says whether a request might be for a model that reads images."""
+        return self.engine is not None and (self.engine.info.vision or len(self.model_names()) > 1)
+
+    def model_names(self) -> list[str]:
+        """The names of the listed models. The first is that which any other name gets."""
+        if (switcher := self.switcher) is None or self.engine is None:
+            return [self.require_engine().info.name]
+        return [switcher.shown(name) for name in dict.fromkeys([switcher.usual, *switcher.names])]
+
+    async def take_turn(self, request: Request, model: object, *, generates: bool = True) -> strata.Engine:
+        """Returns the engine of the model that a request names, which stays loaded until the request ends.
+
+        Its body must have been read. One that only needs a tokenizer does not load the usual model again.
+        """
+        self.require_engine()
+        if (switcher := self.switcher) is not None:
+            wish = switcher.listed(model) or Special.ANY
+            if generates or wish not in (Special.ANY, switcher.usual):
+                holds: AsyncExitStack = request.scope[HOLDS]
+                async with while_connected(request.receive):
+                    await holds.enter_async_context(switcher.turn(wish))
+        assert self.engine
+        return self.engine
 
     @contextmanager
     def answering(self) -> Iterator[None]:
@@ -62,15 +92,22 @@ class Service:
         """Returns `loading`, `stopping` or one of the engine's states, and the reason for it."""
         if self._drained:
             return "stopping", "open requests are being finished"
+        if self.engine is not None and self.switcher and self.switcher.loaded is None:
+            if name := self.switcher.loading:
+                return "unloaded", f"loading {self.switcher.shown(name)}: {self._loaded_so_far()}"
+            return "unloaded", "the next request loads a model"
         if self.engine is not None:
             status = self.engine.status
             if status.state == "unloaded":
                 wanted = self.engine.activity.waiting
                 return status.state, "loading again" if wanted else "idle; the next request loads the model"
             return status.state, status.reason
+        return "loading", self._loaded_so_far()
+
+    def _loaded_so_far(self) -> str:
         if self.progress is None or not self.progress.total:
-            return "loading", "starting"
-        return "loading", f"{self.progress.stage} {self.progress.done / self.progress.total:.0%}"
+            return "starting"
+        return f"{self.progress.stage} {self.progress.done / self.progress.total:.0%}"
 
     def chat(
         self, messages: Sequence[Mapping[str, Any]], options: strata.Chat, *, owner: str
@@ -89,12 +126,12 @@ class Service:
         filled = _private(owner, self._filled(sampling, strata.Sampling))
         return self._timed(self.require_engine().generate(prompt, **filled))
 
-    async def count_tokens(
+    async def tokenize_chat(
         self, messages: Sequence[Mapping[str, Any]], options: strata.Chat, *, owner: str
-    ) -> int:
-        """Counts the tokens of the prompt that `chat` would read."""
+    ) -> list[int]:
+        """Returns the ids of the prompt that `chat` would read."""
         filled = _private(owner, self._filled(options, strata.Chat))
-        return await self.require_engine().count_tokens(messages, **filled)
+        return await self.require_engine().tokenize_chat(messages, **filled)
 
     def sampling(self, *, thinks: bool | None = None) -> dict[str, float]:
         """The sampling of a chat that sets none: the flags' values, and otherwise the model's.
@@ -147,7 +184,7 @@ class Service:
             raise HTTPException(503, "the server is stopping; try again once it is back")
         if self.engine is None:
             _, reason = self.state()
-            raise HTTPException(503, f"the model is loading ({reason}); try again when /health gives 200")
+            raise HTTPException(503, f"the model is loading ({reason}); try again once it has loaded")
         return self.engine
 
 

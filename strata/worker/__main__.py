@@ -37,16 +37,19 @@ from strata.worker.planning.budget import (
     find_budget,
     idle_limits,
     limits_in_force,
+    loose_cap,
     most_rss_bytes,
     own_bytes,
     thin_reserve,
 )
-from strata.worker.planning.context_length import choose, memory_plan
+from strata.worker.planning.context_length import PlannedModel, choose, memory_plan
 from strata.worker.planning.disk_relief import relieved
 from strata.worker.planning.misses import cpu_experts_warning, cpu_pays, measure_rates
-from strata.worker.planning.plan import make_plan
+from strata.worker.planning.named_machine import named_device, named_ram
+from strata.worker.planning.plan import MemoryBudget, make_plan
 from strata.worker.planning.survey import survey
 from strata.worker.serving import WindowLoop
+from strata.ze.adapter import DeviceInfo
 
 _log = logging.getLogger("strata.worker")
 
@@ -85,34 +88,46 @@ async def _serve(channel: WorkerChannel) -> None:
 
     rig = draft_rig(file)
 
-    # Open the device, and find how much of its memory and of RAM the model may take.
+    def settle(launch: WorkerLaunch, info: DeviceInfo, ram: Ram) -> tuple[PlannedModel, MemoryBudget, int]:
+        """Settles every choice that the launch leaves open. Also returns the processes' own bytes."""
+        if complaint := idle_limits(info, launch) or thin_reserve(info, launch) or loose_cap(launch, ram):
+            _log.warning("%s", complaint)
+        target = target_of(info)
+        own = own_bytes(
+            outline.vocab_size, outline.description.ngrams is not None, beside_card=not target.cpu
+        )
+        budget = find_budget(info, launch, ram, own)
+        if budget.parking_bytes < (launch.choices.parking_bytes or 0):
+            _log.warning(
+                "the conversation cache gets %d MiB, which is half of the RAM left",
+                budget.parking_bytes >> 20,
+            )
+        try:
+            planned = choose(file, launch, target, budget, draft, mmproj)
+            if modest := relieved(launch, planned, budget):
+                budget = find_budget(info, modest, ram, own)
+                planned = choose(file, modest, target, budget, draft, mmproj)
+        except OptionError as error:
+            raise OptionError(f"{error}{limits_in_force(info, launch)}") from None
+        return planned, budget, own
+
+    if launch.machine:
+        planned, budget, _ = settle(
+            launch, named_device(launch.machine, launch.device), named_ram(launch.machine)
+        )
+        channel.send(Planned(memory_plan(planned.plan, planned.launch, budget)))
+        return
+
+    # Open the device, and plan within its memory and the RAM that is free.
     injector = fault_injector()
     device = open_device(
         launch.device, threads=launch.options.threads, pci_address=launch.pci_address, injector=injector
     )
     if launch.trace is not None:
         device.trace.keep_in(launch.trace)
-    if complaint := idle_limits(device.info, launch) or thin_reserve(device.info, launch):
-        _log.warning("%s", complaint)
-    target = target_of(device.info)
-    own = own_bytes(outline.vocab_size, outline.description.ngrams is not None, beside_card=not target.cpu)
     available = launch.stage.ram_available if launch.stage else available_bytes()
-    ram = Ram(memory_bytes(), available + launch.parked_bytes)
-    budget = find_budget(device.info, launch, ram, own)
-    if budget.parking_bytes < (launch.choices.parking_bytes or 0):
-        _log.warning(
-            "the conversation cache gets %d MiB, which is half of the RAM left", budget.parking_bytes >> 20
-        )
-
-    # Settle every choice that the launch leaves open.
-    try:
-        planned = choose(file, launch, target, budget, draft, mmproj)
-        if modest := relieved(launch, planned, budget):
-            budget = find_budget(device.info, modest, ram, own)
-            planned = choose(file, modest, target, budget, draft, mmproj)
-    except OptionError as error:
-        raise OptionError(f"{error}{limits_in_force(device.info, launch)}") from None
-    model, launch, plan = planned
+    planned, budget, own = settle(launch, device.info, Ram(memory_bytes(), available + launch.parked_bytes))
+    (model, launch, plan), target = planned, target_of(device.info)
     launch = launch.choosing(prefill=plan.programs.prefill)  # spares later plans the search for it
     open_cpu = cache(partial(open_device, "cpu", threads=threads_beside_card(launch.options.threads)))
     if complaint := cpu_experts_warning(launch, plan, target):

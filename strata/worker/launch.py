@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from strata._options import DEFAULT_WINDOW_TIMEOUT, WorkerOptions
 from strata._upstream import DEFAULT_READ_THREADS
+from strata.estimate.machines import NamedMachine
 from strata.experts.miss_split import MissRates
 from strata.weights.gguf_files.fingerprint import Stamp
 
@@ -74,6 +75,7 @@ class WorkerLaunch(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     device: str
     pci_address: str = ""  # of the card, where the numbers of `device` have been masked
     stage: Stage | None = None
+    machine: NamedMachine | None = None  # to survey or plan for, in place of this one
     environment: dict[str, str] = {}  # variables that the process gets besides the engine's own
 
     window_timeout: float = DEFAULT_WINDOW_TIMEOUT  # seconds without progress

@@ -7,7 +7,7 @@ import unicodedata
 
 import pytest
 
-from strata.cli.chat import harmless
+from strata.cli.console import harmless
 from tests.support import chat_models, commands
 from tests.support.scripted_worker import Script
 

@@ -77,5 +77,6 @@ def test_every_documented_flag_exists(page):
             for flag in FLAG.findall(path.read_text())
         }
     known |= {*FLAG.findall(" ".join(blocks(page, "sh"))), "--entrypoint"}  # the last is Docker's
+    known |= set(FLAG.findall((ROOT / "strata/cli/habits.py").read_text()))
     named = FLAG.findall(" ".join(span for span in spans(page) if span.startswith("--")))
     assert set(named) - known == set()

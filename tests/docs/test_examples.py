@@ -41,7 +41,9 @@ def test_a_library_program_answers(code, tiny_gguf):
     assert "sys.argv[1]" in code
     run = subprocess.run([sys.executable, "-c", code, tiny_gguf], capture_output=True, text=True, timeout=200)
     assert (run.returncode, run.stderr) == (0, "")
-    assert re.search(r"\n\[(stop|length) after \d+ tokens\]\n$", run.stdout)
+    assert re.search(
+        r"\n\[(stop|length) after \d+ tokens\]\n$|^Advice\(wear='\w+', umbrella=\w+\)\n$", run.stdout
+    )
 
 
 @pytest.mark.parametrize("code", SNIPPETS)

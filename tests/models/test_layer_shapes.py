@@ -50,7 +50,7 @@ def builders(*, own_rope):
             heads = replace(heads, kv_count=heads.count, size=WIDER)
         if layer == 2 and own_rope:
             rope = RotaryEmbedding(FREQUENCIES, adjacent=False)
-        return Attention(reader, layer, model.width, heads, rope, normed=False)
+        return Attention(reader, layer, model.width, heads, rope)
 
     def feed_forward(reader, layer, width):
         return FeedForward(reader, layer, width, reader.width("feed_forward_length"))

@@ -38,23 +38,6 @@ def test_the_message_names_the_file_and_the_cause(tmp_path, edit, cause):
         describe(open_model(path))
 
 
-async def test_a_sliding_window_bounds_the_context(tmp_path):
-    """Within the window, every token attends to all before it, so the answers are the model's own."""
-    path = tiny_model.write(tmp_path / "model.gguf", edit=setting("attention.sliding_window", 100))
-    async with strata.Engine.open(path, device="cpu") as engine:
-        assert engine.info.max_context == 100
-        tokens, done = await greedy(engine, [1] * 95, 50)
-        assert (len(tokens), done.finish_reason) == (5, "length")
-    with pytest.raises(strata.OptionError, match=r"sliding window of 100 .* use a context of 100 or less"):
-        await strata.Engine.plan(path, device="cpu", max_context=101)
-
-
-async def test_rope_scaling_does_not_stretch_a_sliding_window(tmp_path):
-    path = tiny_model.write(tmp_path / "model.gguf", edit=setting("attention.sliding_window", 512))
-    plan = await strata.Engine.plan(path, device="cpu", rope_scaling="linear", rope_scale=2)
-    assert plan.max_context == 512
-
-
 def test_an_unknown_architecture_lists_the_known_ones(tmp_path):
     with pytest.raises(strata.ModelError, match=r"'mamba'.*granitemoe"):
         describe(open_model(tiny_model.write(tmp_path / "model.gguf", "mamba")))

@@ -83,7 +83,7 @@ async def test_200_connections_of_which_a_third_drop(serve, caplog):
 async def test_large_bodies_share_a_room_that_small_ones_do_not_need(serve_nothing, monkeypatch):
     monkeypatch.setattr(body, "ROOM_BYTES", 2**20)
     room = body.BodyMemory(reads_images=lambda: False)
-    monkeypatch.setattr(body, "BodyMemory", lambda: room)
+    monkeypatch.setattr(body, "BodyMemory", lambda reads_images: room)
     large = b'{"prompt": "%b"}' % (b"a" * 600_000)
     async with serve_nothing() as server:
         async with await anyio.connect_tcp("127.0.0.1", server.port) as slow:

@@ -243,9 +243,9 @@ async def test_polls_are_quiet_and_paths_stay_on_their_line(serve_nothing, log):
     ],
 )
 async def test_a_default_does_not_turn_off_the_thinking_that_is_asked_for(defaults, asked, effort, budget):
-    async def count_tokens(messages, reasoning_effort=None, reasoning_budget=None):
+    async def tokenize_chat(messages, reasoning_effort=None, reasoning_budget=None, cache_salt=None):
         return reasoning_effort, reasoning_budget
 
-    service = Service(engine=SimpleNamespace(count_tokens=count_tokens), defaults=dict(defaults))
-    assert await service.count_tokens([], asked, owner="") == (effort, budget)
+    service = Service(engine=SimpleNamespace(tokenize_chat=tokenize_chat), defaults=dict(defaults))
+    assert await service.tokenize_chat([], asked, owner="") == (effort, budget)
     assert service.defaults == defaults

@@ -138,7 +138,7 @@ async def test_a_body_that_never_comes_is_not_waited_for(serve_nothing, monkeypa
 
 async def test_unknown_routes_and_methods_have_the_same_shape(serve_nothing):
     async with serve_nothing() as server:
-        assert CHAT in refusal(await server.http.post("/chat/completions", json={}), 404)
+        assert CHAT in refusal(await server.http.post("/api/chat", json={}), 404)
         assert CHAT in refusal(await server.http.get("/v1/embeddings"), 404)
         response = await server.http.get(CHAT)
     assert refusal(response, 405) == "Method Not Allowed"

@@ -16,7 +16,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories = {}  # name -> file name -> bytes
+        self.repositories = {}  # name -> file name -> bytes, or a LargeFile
         self.revision = "1" * 40
         self.setbacks = {}  # (method, route) -> the statuses that its next requests get; "info" has no route
         self.retry_after = 0  # seconds, in the answers to those
@@ -35,6 +35,22 @@ class MockHub(ThreadingHTTPServer):
 
     def add_folder(self, name, folder):
         self.repositories[name] = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+class LargeFile:
+    """A sparse file that is too large to hold or to hash, of which only ranges can be had."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return self.path.stat().st_size
+
+    def __getitem__(self, span):
+        assert span.stop - span.start < 100 << 20
+        with self.path.open("rb") as file:
+            file.seek(span.start)
+            return file.read(span.stop - span.start)
 
 
 @contextlib.contextmanager
@@ -89,7 +105,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _file(self, name, data):
         hub = self.server
-        status, headers = 200, {"ETag": hashlib.sha256(data).hexdigest(), "X-Repo-Commit": hub.revision}
+        tag = "large" if isinstance(data, LargeFile) else hashlib.sha256(data).hexdigest()
+        status, headers = 200, {"ETag": tag, "X-Repo-Commit": hub.revision}
         if hub.ranges and (span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))):
             first, last = int(span[1]), int(span[2] or len(data) - 1)
             status, headers["Content-Range"] = 206, f"bytes {first}-{last}/{len(data)}"

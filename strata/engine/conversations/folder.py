@@ -169,18 +169,37 @@ def remove(stored: Stored) -> None:
         stored.path.unlink()
 
 
+def files_by_model(folder: Path) -> dict[bytes, list[Path]]:
+    """Returns our user's conversations by their model's fingerprint, which is empty if it cannot be read."""
+    files: dict[bytes, list[Path]] = {}
+    for path in folder.glob(f"*{SUFFIX}"):
+        with suppress(OSError):
+            if path.stat().st_uid == os.geteuid():
+                stored = None
+                with suppress(DamagedError):
+                    stored = _read_header(path)
+                files.setdefault(stored.header.model if stored else b"", []).append(path)
+    return files
+
+
 def _open(path: Path, model: bytes, layout: str) -> Stored | None:
     """Reads the header of a file that is our user's and suits this model. A damaged one is removed."""
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(OSError):
         try:
-            if os.fstat(file.fileno()).st_uid != os.geteuid():
-                return None
-            if (length := body_length(prefix := file.read(PREFIX.size))) is None:
-                return None
-            header = decode(prefix, file.read(length))
+            stored = _read_header(path)
         except DamagedError:
             path.unlink()
             return None
-        if (header.model, header.layout) == (model, layout):
-            return Stored(path, header, PREFIX.size + length)
+        if stored and (stored.header.model, stored.header.layout) == (model, layout):
+            return stored
     return None
+
+
+def _read_header(path: Path) -> Stored | None:
+    """Returns None for a file of another user or another release. Raises DamagedError or OSError."""
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_uid != os.geteuid():
+            return None
+        if (length := body_length(prefix := file.read(PREFIX.size))) is None:
+            return None
+        return Stored(path, decode(prefix, file.read(length)), PREFIX.size + length)

@@ -65,8 +65,11 @@ class _AbandonedError(Exception):
     """Raised in the loading thread once nobody waits for it."""
 
 
-async def resolve_model(options: EngineOptions) -> ResolvedModel:
-    """Downloads and converts the model if need be, and checks its header. Cancelling stops the download."""
+async def resolve_model(options: EngineOptions, hollow: Path | None = None) -> ResolvedModel:
+    """Downloads and converts the model if need be, and checks its header. Cancelling stops the download.
+
+    Given the folder `hollow`, files that are not cached are put there instead, without their weights.
+    """
     loop = asyncio.get_running_loop()
     updates: asyncio.Queue[LoadProgress | None] = asyncio.Queue()
     abandoned = threading.Event()
@@ -76,7 +79,7 @@ async def resolve_model(options: EngineOptions) -> ResolvedModel:
             raise _AbandonedError
         loop.call_soon_threadsafe(updates.put_nowait, LoadProgress(stage=phase, done=done, total=total))
 
-    work = asyncio.create_task(in_thread(lambda: _resolve_model(options, progress)))
+    work = asyncio.create_task(in_thread(lambda: _resolve_model(options, progress, hollow)))
     work.add_done_callback(lambda _: updates.put_nowait(None))
     try:
         while (update := await updates.get()) is not None:
@@ -116,7 +119,9 @@ async def build_draft_vocabulary(
     return await in_thread(build) if size else None
 
 
-def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], None]) -> ResolvedModel:
+def _resolve_model(
+    options: EngineOptions, progress: Callable[[str, int, int], None], hollow: Path | None
+) -> ResolvedModel:
     from strata.chat.tokenizer import check_tokenizer
     from strata.devices import parse_devices
     from strata.engine.opening.mmproj import find_mmproj
@@ -125,7 +130,7 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
     from strata.models.registry import describe
     from strata.weights.gguf_files.added_settings import with_added_settings
     from strata.weights.gguf_files.model_file import fingerprint_of, open_model
-    from strata.weights.hub.resolve import local_path, resolve
+    from strata.weights.hub.resolve import local_path, resolve, shown_name
 
     ple_gguf = options.ple_gguf
     parse_devices(options.device)  # a misspelling should not cost a download
@@ -133,11 +138,11 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
         None if options.chat_template_file is None else _read_template(local_path(options.chat_template_file))
     )
     ple_path = None if ple_gguf is None else _for_workers(local_path(ple_gguf))
-    path = _for_workers(resolve(options.model, progress=progress))
+    path = _for_workers(resolve(options.model, progress=progress, hollow=hollow))
     file = with_added_settings(open_model(path, ple_path))
     check_tokenizer(file)
-    draft = _find_draft(options, file, progress)
-    mmproj = find_mmproj(options, file, progress)
+    draft = _find_draft(options, file, progress, hollow)
+    mmproj = find_mmproj(options, file, progress, hollow)
     settings = Settings(
         rope_scaling=options.rope_scaling,
         rope_scale=options.rope_scale,
@@ -155,7 +160,7 @@ def _resolve_model(options: EngineOptions, progress: Callable[[str, int, int], N
         mmproj_path=_for_workers(mmproj.path) if mmproj else None,
         image_processor=architecture.tower.processor if architecture.tower else None,
         chat_template=chat_template,
-        name=options.alias or file.text("general.name", "") or path.stem,
+        name=options.alias or shown_name(options.model, file),
         vocab_size=architecture.vocab_size,
         trained_context=architecture.trained_context,
         expert_shape=(len(routed), routed[0].count if routed else 0),
@@ -181,7 +186,7 @@ def _read_template(path: Path) -> str:
 
 
 def _find_draft(
-    options: EngineOptions, file: "ModelFile", progress: Callable[[str, int, int], None]
+    options: EngineOptions, file: "ModelFile", progress: Callable[[str, int, int], None], hollow: Path | None
 ) -> "ModelFile | None":
     """Returns the file with the draft layer: the one named, the model's own, a published one, or None."""
     from strata.models.reader import Settings
@@ -196,7 +201,7 @@ def _find_draft(
     try:
         if has_draft_layer(file):
             draft = file
-        elif path := published_draft(options.model, progress):
+        elif path := published_draft(options.model, progress, hollow):
             draft = open_model(_for_workers(path))
         else:
             return None

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def find_mmproj(
-    options: EngineOptions, model: ModelFile, progress: Callable[[str, int, int], None]
+    options: EngineOptions, model: ModelFile, progress: Callable[[str, int, int], None], hollow: Path | None
 ) -> ModelFile | None:
     """Returns the file that was named, or else the model's own if that can be had."""
     if not isinstance(options.mmproj, bool):
@@ -27,7 +27,7 @@ def find_mmproj(
         return open_model(path)
     is_wanted = options.mmproj and (is_on_hub(options.model) if options.vision is None else options.vision)
     try:
-        if is_wanted and _may_see(model) and (own := _own_mmproj(options, model, progress)):
+        if is_wanted and _may_see(model) and (own := _own_mmproj(options, model, progress, hollow)):
             file = open_model(own.absolute())
             describe(model, Settings(mmproj=file))  # nobody has named it, so it must not stop the model
             return file
@@ -50,11 +50,11 @@ def _may_see(model: ModelFile) -> bool:
 
 
 def _own_mmproj(
-    options: EngineOptions, model: ModelFile, progress: Callable[[str, int, int], None]
+    options: EngineOptions, model: ModelFile, progress: Callable[[str, int, int], None], hollow: Path | None
 ) -> Path | None:
     """Returns the mmproj of a hub name's repository, or one beside a file, or a folder above it."""
     if is_on_hub(options.model):
-        return resolve_mmproj(str(options.model), progress)
+        return resolve_mmproj(str(options.model), progress, hollow)
     for folder in model.path.parents[:2]:
         if name := choice.choose_mmproj([path.name for path in folder.glob("*.gguf")], str(folder)):
             return folder / name

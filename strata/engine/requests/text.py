@@ -7,6 +7,7 @@ from strata._checks import Checks
 from strata._errors import ModelError, RequestError
 from strata._types import Chat
 from strata.chat.grammars.token_table import TokenTable
+from strata.chat.infill import infill_prompt
 from strata.chat.parsing.stream import TextStream
 from strata.chat.template import ChatTemplate
 from strata.chat.tokenizer import Tokenizer
@@ -21,6 +22,8 @@ from strata.weights.gguf_files.model_file import ModelFile
 _ALWAYS_COUNTED = 1 << 21  # characters, which take about a second
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average, in a longer prompt; prose and code have about 4
 _BANNED = -100.0  # a logit bias
+
+_Infill = tuple[str, str, list[tuple[str, str]]]
 
 _check = Checks(RequestError)
 
@@ -78,6 +81,19 @@ class TextProcessor:
         if unknown := options.keys() - Chat.__annotations__.keys():
             raise RequestError(f"there is no chat option {min(unknown)!r}")
         return self._chat_prompt(messages, ChatOptions.checked(options), max_context, options)[1].ids
+
+    def encode_infill(
+        self, prefix: str, suffix: str, files: Sequence[tuple[str, str]], max_context: int
+    ) -> list[int]:
+        """Returns the token ids of the prompt for the text between `prefix` and `suffix`."""
+        wanted = "strings, and pairs of a name and a text"
+        given = _check.value("the prefix, suffix and files", (prefix, suffix, files), _Infill, wanted)
+        if len(files) > max_context:
+            raise too_long(f"{len(files)} files", max_context)
+        _refuse_huge(
+            len(prefix) + len(suffix) + sum(len(name) + len(text) for name, text in files), max_context
+        )
+        return infill_prompt(self._require_tokenizer("give the prompt as token ids"), *given)
 
     def plain_reply(
         self, validator: RequestValidator, prompt: str | Sequence[int], sampling: Mapping[str, Any]

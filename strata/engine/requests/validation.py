@@ -9,7 +9,6 @@ from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral
 from typing import Annotated, Any, NamedTuple, Self, cast
 
-import numpy as np
 from msgspec import Meta
 
 from strata._checks import Checks
@@ -179,6 +178,8 @@ class RequestValidator:
     ) -> Self:
         """Makes a validator with the model's recommended sampling, with thinking and without."""
         other_mode = not thinks_by_default
+        import numpy as np  # late, so that `import strata` stays quick
+
         listed = np.ravel(metadata.get("tokenizer.ggml.suppress_tokens", np.zeros(0, int)))
         if listed.dtype.kind not in "iu" or len(listed) > MAX_BIASES // 2:
             raise ModelError(

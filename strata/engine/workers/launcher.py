@@ -32,6 +32,7 @@ from strata.engine.workers.client import Worker
 from strata.engine.workers.incidents import describe_incident, save_incident
 from strata.engine.workers.pipeline import Pipeline
 from strata.engine.workers.sums import sum_plans
+from strata.estimate.machines import NamedMachine
 from strata.linux.memory import memfd_create
 from strata.worker.launch import ModelFiles, PlanChoices, WorkerLaunch
 from strata.worker.messages import Ready, Surveyed
@@ -49,7 +50,9 @@ _STAT_BLOCK_BYTES = 512
 _Progress = Callable[[LoadProgress], object] | None
 
 
-def launch_for(options: EngineOptions, model: ResolvedModel | None = None) -> WorkerLaunch:
+def launch_for(
+    options: EngineOptions, model: ResolvedModel | None = None, machine: NamedMachine | None = None
+) -> WorkerLaunch:
     """Returns the launch of one worker for all of `model`, or without a model that of a survey."""
     upstream = UpstreamVariables.read(os.environ)
     if options.conversation_cache_slots == 0:
@@ -76,6 +79,7 @@ def launch_for(options: EngineOptions, model: ResolvedModel | None = None) -> Wo
         options=options.for_workers(),
         choices=choices,
         device=options.device,
+        machine=machine,
         window_timeout=options.window_timeout or DEFAULT_WINDOW_TIMEOUT,
         auto_timeout=options.window_timeout is None,
         headroom_bytes=upstream.headroom_bytes,
@@ -83,9 +87,9 @@ def launch_for(options: EngineOptions, model: ResolvedModel | None = None) -> Wo
     )
 
 
-async def survey(options: EngineOptions) -> Surveyed:
+async def survey(options: EngineOptions, machine: NamedMachine | None = None) -> Surveyed:
     """Asks a short-lived worker which cards `options.device` offers, and how much memory they have."""
-    async with aclosing(await Worker.spawn(launch_for(options))) as worker:
+    async with aclosing(await Worker.spawn(launch_for(options, None, machine))) as worker:
         return await worker.answer(Surveyed)
 
 

@@ -1,11 +1,10 @@
-"""Serves the GET routes, which describe the server: its health, model and metrics, and the monitor's page.
+"""Serves the GET routes, which describe the server: its health, settings and metrics, and the monitor's page.
 
 /props and /slots have llama.cpp's shapes.
 """
 
 import time
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
@@ -43,9 +42,6 @@ def routes(service: Service) -> list[Route]:
     handlers = {
         "/health": _health,
         "/api/health": _health,
-        "/v1/models": _models,
-        "/v1/models/{name:path}": _model,
-        "/models": _models,
         "/props": _props,
         "/slots": _slots,
         "/monitor": _monitor,
@@ -69,35 +65,6 @@ async def _health(service: Service, request: Request) -> Response:
     info = service.require_engine().info
     word = "ok" if state == "ready" else state
     return json_response({"status": word, "model": info.name, "max_context": info.max_context, **counts})
-
-
-async def _models(service: Service, request: Request) -> Response:
-    model = _description(service)
-    page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}  # Anthropic's
-    return json_response({"object": "list", "data": [model], **page})
-
-
-async def _model(service: Service, request: Request) -> Response:
-    """Any name is the one model, as it is in a request for text."""
-    return json_response(_description(service))
-
-
-def _description(service: Service) -> dict[str, Any]:
-    info = service.require_engine().info
-    openai = {"object": "model", "created": service.started_at, "owned_by": "strata"}
-    anthropic = {
-        "type": "model",
-        "display_name": info.name,
-        "created_at": datetime.fromtimestamp(service.started_at, UTC),
-        "lifecycle": "active",
-        "max_input_tokens": info.max_context,
-    }
-    inputs = ["text", "image"] if info.vision else ["text"]
-    llama_cpp = {
-        "meta": {"n_ctx": info.max_context, "n_vocab": info.vocab_size},
-        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
-    }
-    return {"id": info.name, **openai, **anthropic, **llama_cpp}
 
 
 async def _props(service: Service, request: Request) -> Response:

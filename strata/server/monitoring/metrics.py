@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -31,15 +31,24 @@ class Metrics(Collector):
         self._responses = Counter(
             "strata:http_responses", "HTTP requests, by status.", ["status"], registry=self._registry
         )
-        self._requests: RequestMetrics | None = None
+        self._families: dict[str, Any] = {}  # of requests, by name
+        self._requests: dict[str, RequestMetrics] = {}  # by model
 
     def requests(self, engine: strata.Engine) -> "RequestMetrics":
         """Returns the metrics of requests.
 
         They are labelled with the model, so they begin when it has loaded.
         """
-        self._requests = self._requests or RequestMetrics(self._registry, _labels(engine))
-        return self._requests
+        labels = _labels(engine)
+        if (name := labels["model_name"]) not in self._requests:
+            self._requests[name] = RequestMetrics(self._family, labels)
+        return self._requests[name]
+
+    def _family(self, kind: type, name: str, *arguments: Any, **options: Any) -> Any:
+        """Returns the family of this name, which the first model to load makes."""
+        if name not in self._families:
+            self._families[name] = kind(name, *arguments, registry=self._registry, **options)
+        return self._families[name]
 
     def responded(self, status: int) -> None:
         self._responses.labels(status).inc()
@@ -62,10 +71,12 @@ class Metrics(Collector):
 class RequestMetrics:
     """The counters and histograms that each request adds to."""
 
-    def __init__(self, registry: CollectorRegistry, labels: Mapping[str, str]) -> None:
+    def __init__(self, family: Callable[..., Any], labels: Mapping[str, str]) -> None:
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Callable[[float], None]:
-            family = Histogram(f"vllm:{name}", meaning, _LABELS, registry=registry, buckets=buckets)
-            return family.labels(**labels).observe
+            own: Histogram = family(Histogram, f"vllm:{name}", meaning, _LABELS, buckets=buckets).labels(
+                **labels
+            )
+            return own.observe
 
         self.gap = histogram("inter_token_latency_seconds", "From one token to the next.", _GAP)
         self._first = histogram(
@@ -79,10 +90,8 @@ class RequestMetrics:
         self._inference = histogram("request_inference_time_seconds", "Reading and writing.", _WHOLE)
         self._prompt = histogram("request_prompt_tokens", "The lengths of prompts.", _TOKENS)
         self._output = histogram("request_generation_tokens", "The lengths of answers.", _TOKENS)
-        ended = Counter(
-            "vllm:request_success", "Requests that ended.", [*_LABELS, "finished_reason"], registry=registry
-        )
-        self._ended = {
+        ended = family(Counter, "vllm:request_success", "Requests that ended.", [*_LABELS, "finished_reason"])
+        self._ended: dict[str, Counter] = {
             reason: ended.labels(**labels, finished_reason=reason)
             for reason in ("stop", "length", "abort", "error")
         }

@@ -1,12 +1,15 @@
 """Writes one line to the log for each request. The line holds no header, query or body."""
 
 import logging
+import re
 import time
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from strata.server.http.failures import Failure
 from strata.server.monitoring.timing import Timeline, request_timelines
 from strata.server.service import Service
 
@@ -16,6 +19,9 @@ CLIENT_LEFT = 499  # nginx's status, for a request that got none
 
 _POLLS = ("/health", "/metrics", "/monitor", "/slots")
 _MOST_CHARACTERS = 100  # of a method or a path
+_MOST_REASON = 240
+# From the first quotation mark to the last, or to the end if it is not closed. An apostrophe opens none.
+_QUOTATION = re.compile(r"""(?<!\w)['"{](?:.*['"}]|.*)""", re.DOTALL)
 
 
 @dataclass
@@ -25,6 +31,16 @@ class _Exchange:
     answered: bool = False
     client_left: bool = False
     timelines: list[Timeline] = field(default_factory=list)
+    refusal: Failure | None = None
+
+
+_current: ContextVar[_Exchange | None] = ContextVar("exchange", default=None)
+
+
+def note_refusal(failure: Failure) -> None:
+    """Adds a reason to the line of the request that is being answered."""
+    if exchange := _current.get():
+        exchange.refusal = failure
 
 
 class RequestLog:
@@ -51,7 +67,7 @@ class RequestLog:
                 exchange.answered = not message.get("more_body")
             await send(message)
 
-        token = request_timelines.set(exchange.timelines)
+        token, own_token = request_timelines.set(exchange.timelines), _current.set(exchange)
         try:
             await self._app(scope, watched_receive, watched_send)
         except Exception:
@@ -59,6 +75,7 @@ class RequestLog:
             raise
         finally:
             request_timelines.reset(token)
+            _current.reset(own_token)
             self._note(scope, exchange)
 
     def _note(self, scope: Scope, exchange: _Exchange) -> None:
@@ -70,12 +87,19 @@ class RequestLog:
             words = [_safe(scope["method"]), _safe(scope["path"]), str(status), f"{seconds:.3f}s"]
             for timeline in exchange.timelines:
                 words += _describe(timeline, exchange.client_left)
+            if exchange.refusal:
+                words.append(f"reason={_reason(exchange.refusal.message)}")
             _log.log(level, "%s", " ".join(words))
 
 
 def _safe(text: str) -> str:
     escaped = quote(text[: _MOST_CHARACTERS + 1], errors="replace")
     return escaped[:_MOST_CHARACTERS] + "..." * (len(escaped) > _MOST_CHARACTERS)
+
+
+def _reason(message: str) -> str:
+    """Quotes a refusal's message, without what that quotes of the request."""
+    return ascii(_QUOTATION.sub("...", message[:_MOST_REASON]))
 
 
 def _describe(timeline: Timeline, client_left: bool) -> list[str]:

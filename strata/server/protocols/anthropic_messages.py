@@ -31,7 +31,7 @@ from strata.server.service import Service
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 _HARMLESS = frozenset({
-    "cache_control", "context_management", "diagnostics", "inference_geo", "metadata", "model",
+    "cache_control", "context_management", "diagnostics", "inference_geo", "metadata",
     "service_tier", "speed", "user_profile_id", "workspace_id",
 })  # fmt: skip
 _UNSUPPORTED: dict[str, list[Any]] = {
@@ -113,15 +113,17 @@ async def messages(service: Service, request: Request) -> Response:
     options = chat.options
     if fields.max_tokens == 0:
         options = {**options, **fields.only_filling_the_cache()}
-    writer = MessageWriter(service.require_engine().info, options.get("max_tokens"))
+    engine = await service.take_turn(request, fields.model)
+    writer = MessageWriter(engine.info, options.get("max_tokens"))
     generation = service.chat(chat.messages, options, owner=request.scope[OWNER])
     return await respond(request, generation, writer, stream=fields.stream)
 
 
 async def count_tokens(service: Service, request: Request) -> Response:
-    _, chat = await read_fields(request, _MessagesFields, _translate)
-    count = await service.count_tokens(chat.messages, chat.options, owner=request.scope[OWNER])
-    return json_response({"input_tokens": count})
+    fields, chat = await read_fields(request, _MessagesFields, _translate)
+    await service.take_turn(request, fields.model, generates=False)
+    ids = await service.tokenize_chat(chat.messages, chat.options, owner=request.scope[OWNER])
+    return json_response({"input_tokens": len(ids)})
 
 
 class _Tools:

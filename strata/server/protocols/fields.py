@@ -67,6 +67,7 @@ class Fields(msgspec.Struct, kw_only=True):
     harmless: ClassVar[Collection[str]]
     unsupported: ClassVar[Mapping[str, list[Any]]]
 
+    model: Any = None  # one that is not listed means the loaded model
     stream: bool = False
     # No protocol defines all of these, but llama.cpp or vLLM take them on every route.
     temperature: float | None = None

@@ -2,17 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
+import anyio
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 import strata
 from strata.server.http.access import OWNER
+from strata.server.http.streams import json_response
+from strata.server.protocols.choices import each_choice, respond_with_choices
 from strata.server.protocols.conversation import ChatRequest, Conversation, Verbosity, binds_answer
 from strata.server.protocols.fields import Cap, Json, first_given, read_fields, required, thinking, tool
 from strata.server.protocols.openai_chat_replies import ChatWriter
-from strata.server.protocols.openai_fields import Format, Grammar, SharedFields, custom_arguments, custom_tool
-from strata.server.protocols.replies import respond
+from strata.server.protocols.openai_fields import ChoiceFields, Format, Grammar, custom_arguments, custom_tool
 from strata.server.service import Service
 
 
@@ -96,7 +98,7 @@ class _ThinkingSwitch(msgspec.Struct):
     budget_tokens: Cap | None = None
 
 
-class _ChatFields(SharedFields, kw_only=True):
+class _ChatFields(ChoiceFields, kw_only=True):
     messages: Annotated[list[_ChatMessage], msgspec.Meta(min_length=1)]
     tools: list[_ChatTool] = msgspec.field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _ChatToolChoice = "auto"
@@ -122,9 +124,25 @@ class _ChatFields(SharedFields, kw_only=True):
 async def chat_completions(service: Service, request: Request) -> Response:
     fields, chat = await read_fields(request, _ChatFields, _translate)
     custom_tools = {each.custom.name for each in fields.tools if each.type == "custom" and each.custom}
-    writer = ChatWriter(service.require_engine(), fields, logprobs=fields.logprobs, custom_tools=custom_tools)
-    generation = service.chat(chat.messages, chat.options, owner=request.scope[OWNER])
-    return await respond(request, generation, writer, stream=fields.stream)
+    options = each_choice(fields, chat.options)
+    engine = await service.take_turn(request, fields.model)
+    choices = [
+        (
+            service.chat(chat.messages, each, owner=request.scope[OWNER]),
+            ChatWriter(engine, fields, logprobs=fields.logprobs, custom_tools=custom_tools),
+        )
+        for each in options
+    ]
+    return await respond_with_choices(request, fields, choices)
+
+
+async def apply_template(service: Service, request: Request) -> Response:
+    """Serves llama.cpp's route that gives the prompt of a chat, here with its length too."""
+    fields, chat = await read_fields(request, _ChatFields, _translate)
+    engine = await service.take_turn(request, fields.model, generates=False)
+    ids = await service.tokenize_chat(chat.messages, chat.options, owner=request.scope[OWNER])
+    prompt = await anyio.to_thread.run_sync(lambda: engine.detokenize(ids, special=True))
+    return json_response({"prompt": prompt, "n_tokens": len(ids)})
 
 
 def _translate(fields: _ChatFields) -> ChatRequest:

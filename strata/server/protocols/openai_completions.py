@@ -10,15 +10,16 @@ from starlette.responses import Response
 
 import strata
 from strata.server.http.access import OWNER
+from strata.server.protocols.choices import each_choice, respond_with_choices
 from strata.server.protocols.fields import Json, encoded, read_fields
-from strata.server.protocols.openai_fields import SharedFields
+from strata.server.protocols.openai_fields import ChoiceFields
 from strata.server.protocols.openai_replies import ChoiceWriter, finish_reason, finite
-from strata.server.protocols.replies import respond
 from strata.server.service import Service
 
 
-class _CompletionFields(SharedFields, kw_only=True):
+class _CompletionFields(ChoiceFields, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    suffix: str = ""
     echo: bool = False
     logprobs: int | None = None  # how many alternatives to report
     return_token_ids: bool = False
@@ -29,17 +30,22 @@ class _CompletionFields(SharedFields, kw_only=True):
 
 
 async def completions(service: Service, request: Request) -> Response:
-    fields, prompt = await read_fields(request, _CompletionFields, lambda fields: _only_prompt(fields.prompt))
+    fields, prompts = await read_fields(request, _CompletionFields, _prompts)
     sampling = fields.sampling(fields.cap)
     sampling["top_logprobs"] = fields.logprobs
     sampling["prompt_logprobs"] = fields.scores_prompt
     if fields.echo and fields.cap == 0:
         sampling["max_tokens"] = 0
 
-    engine = service.require_engine()
-    writer = _CompletionWriter(engine, fields, await _plain_echo(engine, fields, prompt))
-    generation = service.generate(prompt, sampling, owner=request.scope[OWNER])
-    return await respond(request, generation, writer, stream=fields.stream)
+    options = each_choice(fields, sampling, len(prompts))
+    engine, choices = await service.take_turn(request, fields.model), []
+    for prompt in prompts:
+        echo = await _plain_echo(engine, fields, prompt)
+        read = await engine.tokenize_infill(cast(str, prompt), fields.suffix) if fields.suffix else prompt
+        for each in options:
+            generation = service.generate(read, each, owner=request.scope[OWNER])
+            choices.append((generation, _CompletionWriter(engine, fields, echo)))
+    return await respond_with_choices(request, fields, choices)
 
 
 async def _plain_echo(engine: strata.Engine, fields: _CompletionFields, prompt: str | list[int]) -> str:
@@ -52,14 +58,15 @@ async def _plain_echo(engine: strata.Engine, fields: _CompletionFields, prompt: 
     return await anyio.to_thread.run_sync(engine.detokenize, fitting)
 
 
-def _only_prompt(prompt: str | list[int | str | list[int]]) -> str | list[int]:
-    if isinstance(prompt, str):
-        return prompt
-    if len(prompt) == 1 and not isinstance(prompt[0], int):
-        return prompt[0]
-    if all(isinstance(item, int) for item in prompt):
-        return cast(list[int], prompt)
-    raise strata.RequestError("`prompt` must be one text or one list of ids; send a request per prompt")
+def _prompts(fields: _CompletionFields) -> list[str | list[int]]:
+    given = fields.prompt
+    is_one = isinstance(given, str) or all(isinstance(item, int) for item in given)
+    prompts = cast(list[str | list[int]], [given] if is_one else given)
+    if any(isinstance(prompt, int) for prompt in prompts):
+        raise strata.RequestError("`prompt` must be a text, a list of ids, or a list of those")
+    if fields.suffix and (fields.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+        raise strata.RequestError("`suffix` needs a `prompt` of text, and no `echo`")
+    return prompts
 
 
 class _CompletionWriter(ChoiceWriter):

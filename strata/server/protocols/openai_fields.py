@@ -10,9 +10,9 @@ import msgspec
 import strata
 from strata.server.protocols.fields import PEERS_FIELDS, Cap, Fields, Json, first_given, tool
 
-# These do not change the answer. `model` is among them because any name gets the one model we serve.
+# These do not change the answer.
 HARMLESS = frozenset({
-    "metadata", "model", "parallel_tool_calls", "prediction", "prompt_cache_key",
+    "metadata", "parallel_tool_calls", "prediction", "prompt_cache_key",
     "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user",
 })  # fmt: skip
 
@@ -72,7 +72,7 @@ class Format(msgspec.Struct):
 
 
 class SharedFields(Fields, kw_only=True):
-    """The fields that chat completions and text completions both have."""
+    """The fields that chat completions, text completions and infill all have."""
 
     harmless = HARMLESS
     unsupported = _UNSUPPORTED
@@ -80,11 +80,18 @@ class SharedFields(Fields, kw_only=True):
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     max_tokens: Cap | None = None
     max_completion_tokens: Cap | None = None
+    n_predict: Cap | None = None  # llama.cpp's
 
     @property
     def cap(self) -> int | None:
-        """The most tokens that the reply may have, under either of its names."""
-        return first_given(self.max_completion_tokens, self.max_tokens)
+        """The most tokens that the reply may have, under any of its names."""
+        return first_given(self.max_completion_tokens, self.max_tokens, self.n_predict)
+
+
+class ChoiceFields(SharedFields, kw_only=True):
+    """The fields of a route whose reply has a list of choices."""
+
+    n: int = 1
 
 
 class Grammar(msgspec.Struct, omit_defaults=True, kw_only=True):

@@ -52,20 +52,23 @@ class ChoiceWriter(Writer):
         """Writes the choice from all events of a reply, or one of a stream. None if they say nothing."""
 
     def whole(self, events: Sequence[strata.Event], done: strata.Done) -> Json:
-        return self._head | {
-            "choices": [self.choice(events)],
-            "usage": _usage(done),
-            "timings": _timings(done),
-        }
+        return self.enclosed([self.choice(events)], done)
 
     def frames(self, event: strata.Event) -> bytes:
-        choice = self.choice([event])
+        return self.chunks(self.choice([event]), event if isinstance(event, strata.Done) else None)
+
+    def enclosed(self, choices: Sequence[Json | None], done: strata.Done) -> Json:
+        """Writes an unstreamed reply of these choices."""
+        return self._head | {"choices": choices, "usage": _usage(done), "timings": timings(done)}
+
+    def chunks(self, choice: Json | None, done: strata.Done | None) -> bytes:
+        """Writes a piece of a choice as a frame. `done` ends the stream."""
         chunks = [self._head | {"choices": [choice]}] if choice else []
-        if not isinstance(event, strata.Done):
+        if done is None:
             return b"".join(map(data_frame, chunks))
         if self._include_usage:
-            chunks.append(self._head | {"choices": [], "usage": _usage(event)})
-        chunks[-1]["timings"] = _timings(event)
+            chunks.append(self._head | {"choices": [], "usage": _usage(done)})
+        chunks[-1]["timings"] = timings(done)
         return b"".join(map(data_frame, chunks)) + _END
 
     def failed(self, failure: Failure) -> bytes:
@@ -82,15 +85,15 @@ def _usage(done: strata.Done) -> Json:
     }
 
 
-def _timings(done: strata.Done) -> Json:
+def timings(done: strata.Done) -> Json:
     """Writes a reply's timings under llama.cpp's names. Decode's rate leaves out the first token."""
     read = done.prompt_tokens - done.cached_tokens
-    timings: Json = {"cache_n": done.cached_tokens, "prompt_n": read, "predicted_n": done.completion_tokens}
+    figures: Json = {"cache_n": done.cached_tokens, "prompt_n": read, "predicted_n": done.completion_tokens}
     for name, count, seconds in (
         ("prompt", read, done.prompt_seconds),
         ("predicted", max(done.completion_tokens - 1, 0), done.decode_seconds),
     ):
-        timings[f"{name}_ms"] = 1000 * seconds
-        timings[f"{name}_per_token_ms"] = 1000 * seconds / count if count else 0.0
-        timings[f"{name}_per_second"] = count / seconds if seconds else 0.0
-    return timings | {"draft_n": done.drafts_proposed, "draft_n_accepted": done.drafts_accepted}
+        figures[f"{name}_ms"] = 1000 * seconds
+        figures[f"{name}_per_token_ms"] = 1000 * seconds / count if count else 0.0
+        figures[f"{name}_per_second"] = count / seconds if seconds else 0.0
+    return figures | {"draft_n": done.drafts_proposed, "draft_n_accepted": done.drafts_accepted}

@@ -44,11 +44,11 @@ def new_id(prefix: str) -> str:
 
 
 async def respond(
-    request: Request, generation: strata.Generation, writer: Writer, *, stream: bool
+    request: Request, generation: strata.Generation, writer: Writer, *, stream: bool, count: int = 1
 ) -> Response:
-    """Answers a request with a generation, which ends if the client leaves."""
+    """Answers a request with a generation of `count` replies in a row, which ends if the client leaves."""
     if stream:
-        return EventStream(_frames(generation, writer), writer.keep_alive)
+        return EventStream(_frames(generation, writer, count), writer.keep_alive)
     async with aclosing(generation), while_connected(request.receive):
         events = [event async for event in generation]
     done = events[-1]
@@ -56,7 +56,7 @@ async def respond(
     return await anyio.to_thread.run_sync(lambda: json_response(writer.whole(events, done)))
 
 
-async def _frames(generation: strata.Generation, writer: Writer) -> AsyncGenerator[bytes, None]:
+async def _frames(generation: strata.Generation, writer: Writer, count: int) -> AsyncGenerator[bytes, None]:
     """Streams a generation.
 
     The last frames wait until the generation is closed, so that no keep-alive can follow them.
@@ -64,7 +64,7 @@ async def _frames(generation: strata.Generation, writer: Writer) -> AsyncGenerat
     begun = False
     try:
         async with aclosing(generation):
-            while not isinstance(event := await anext(generation), strata.Done):
+            while count := count - isinstance(event := await anext(generation), strata.Done):
                 yield writer.frames(event)
                 begun = True
                 await anyio.lowlevel.checkpoint()  # events that have piled up are read without waiting

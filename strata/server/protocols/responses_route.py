@@ -86,7 +86,7 @@ async def responses(service: Service, request: Request) -> Response:
     stored, owner = service.stored_responses, request.scope[OWNER]
     fields, translation = await read_fields(request, _ResponsesFields, partial(_translate, stored, owner))
     messages, options = translation.chat
-    engine = service.require_engine()
+    engine = await service.take_turn(request, fields.model)
     context = await _effective_context(engine, fields.reasoning.context)
     reasoning = {"effort": options.get("reasoning_effort"), "context": context}
     settings = translation.settings | {"model": engine.info.name, "reasoning": reasoning}

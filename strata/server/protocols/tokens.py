@@ -1,6 +1,7 @@
 """Serves /tokenize and /detokenize, in llama.cpp's shapes."""
 
 from functools import partial
+from typing import Any
 
 import anyio
 import msgspec
@@ -19,6 +20,7 @@ MAX_CHARACTERS = 2**21
 
 
 class _TokenizeFields(msgspec.Struct):
+    model: Any = None
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -26,6 +28,7 @@ class _TokenizeFields(msgspec.Struct):
 
 
 class _DetokenizeFields(msgspec.Struct):
+    model: Any = None
     tokens: list[int] = []
 
 
@@ -41,7 +44,7 @@ async def _tokenize(service: Service, turn: anyio.Lock, request: Request) -> Res
     text: _TokenizeFields = await read_object(request, partial(converted, kind=_TokenizeFields))
     if len(text.content) > MAX_CHARACTERS:
         raise HTTPException(413, f"`content` is over {MAX_CHARACTERS:,} characters; send it in parts")
-    engine = service.require_engine()
+    engine = await service.take_turn(request, text.model, generates=False)
     async with turn:
         ids = await engine.tokenize(text.content, special=text.parse_special, add_bos=text.add_special)
         tokens = await anyio.to_thread.run_sync(_with_pieces, engine, ids) if text.with_pieces else ids
@@ -50,7 +53,7 @@ async def _tokenize(service: Service, turn: anyio.Lock, request: Request) -> Res
 
 async def _detokenize(service: Service, turn: anyio.Lock, request: Request) -> Response:
     ids: _DetokenizeFields = await read_object(request, partial(converted, kind=_DetokenizeFields))
-    engine = service.require_engine()
+    engine = await service.take_turn(request, ids.model, generates=False)
     if not engine.info.has_tokenizer:
         raise strata.RequestError("this model file has no tokenizer")
     async with turn:

@@ -33,6 +33,7 @@ QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 DEFAULT_QUANT = "Q8_0"
 
 _HEADER_ALLOWANCE = 16 << 20
+_ROPE_DIVISORS = "rope_freqs.weight"
 _F16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -56,12 +57,13 @@ def convert(
     progress: Callable[[str, int, int], None] | None = None,
     name: str | None = None,
     chunk_values: int = 1 << 20,
+    hollow: bool = False,
 ) -> None:
     """Write the checkpoint in the folder `source` to `target`, which appears whole or not at all.
 
     `progress("convert", done, total)` counts bytes written, and may raise to abort. `name` is what
     the file and any message call the model, instead of its folder. About `chunk_values` weights are in
-    memory at a time.
+    memory at a time. A `hollow` file has a hole in place of the weights, which are not read.
     """
     quant = check_quant(quant)
     label = name or str(source)
@@ -86,6 +88,9 @@ def convert(
         raw_type = gguf.GGMLQuantizationType(output.type.id)
         writer.add_tensor_info(output.name, output.shape, np.dtype(np.float32), output.nbytes, raw_type)
 
+    if hollow:
+        _write_hollow(target, writer, outputs)
+        return
     total = sum(output.nbytes for output in outputs)
     with contextlib.closing(_write_atomically(target, writer, outputs)) as steps:
         for done in steps:
@@ -146,9 +151,7 @@ def _outputs(
     ]
     if config.rope.kind == "llama3":
         divisors = llama3_rope_divisors(config)
-        outputs.insert(
-            0, _OutputTensor("rope_freqs.weight", divisors.shape, BY_NAME["F32"], iter([divisors]))
-        )
+        outputs.insert(0, _OutputTensor(_ROPE_DIVISORS, divisors.shape, BY_NAME["F32"], iter([divisors])))
     return outputs
 
 
@@ -203,6 +206,15 @@ def _write(path: Path, writer: gguf.GGUFWriter, outputs: list[_OutputTensor]) ->
                 done += file.write(_encode(chunk, output))
                 yield done
         writer.write_padding(file, file.tell())
+
+
+def _write_hollow(path: Path, writer: gguf.GGUFWriter, outputs: list[_OutputTensor]) -> None:
+    for _ in _write(path, writer, [each for each in outputs if each.name == _ROPE_DIVISORS]):  # it is first
+        pass
+    os.truncate(
+        path,
+        path.stat().st_size + sum(writer.ggml_pad(each.nbytes, writer.data_alignment) for each in outputs),
+    )
 
 
 def _encode(values: NDArray[np.float32], output: _OutputTensor) -> bytes:

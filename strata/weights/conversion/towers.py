@@ -72,7 +72,9 @@ class _Processor(msgspec.Struct):
     resample: int = _LANCZOS
 
 
-def convert_tower(source: Path, target: Path, progress: Callable[[str, int, int], None]) -> None:
+def convert_tower(
+    source: Path, target: Path, progress: Callable[[str, int, int], None], *, hollow: bool = False
+) -> None:
     """Writes the tower of a checkpoint that `has_tower` to `target`. Matrices keep their type."""
     config, processor = (
         read_json(source / CONFIG_FILE, _Config),
@@ -107,7 +109,10 @@ def convert_tower(source: Path, target: Path, progress: Callable[[str, int, int]
         _output(each) for name, each in read_tensors(source).items() if name.startswith(TOWER_PREFIXES)
     ]
     try:
-        check_room(target.parent, outputs)
+        if hollow:
+            outputs = [Output(each.name, each.type, each.shape, chunks=()) for each in outputs]
+        else:
+            check_room(target.parent, outputs)
         write_gguf(
             target,
             "clip",

@@ -53,13 +53,15 @@ def resolve_draft(
         raise ModelError(f"cannot use {folder}: {error.strerror}; make room, or set STRATA_CACHE") from None
 
 
-def published_draft(model: str | os.PathLike[str], progress: _Progress | None = None) -> Path | None:
+def published_draft(
+    model: str | os.PathLike[str], progress: _Progress | None = None, hollow: Path | None = None
+) -> Path | None:
     """Returns the draft GGUF that goes with a short name, downloaded if it is not cached. This blocks."""
     # As in `resolve.resolve`, a file comes before a name.
     if not isinstance(model, str) or not published.has_draft(model) or os.path.isfile(model):  # noqa: PTH113
         return None
     repository, name = published.DRAFT
-    return resolve.fetch_file(repository, name, progress or _ignore)
+    return resolve.fetch_file(repository, name, progress or _ignore, hollow)
 
 
 def _converted(

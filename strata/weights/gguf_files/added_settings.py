@@ -41,28 +41,28 @@ def is_due(conversion: Path) -> bool:
     stored = _read(conversion)
     if stored is None:
         return True
-    return not stored.complete and time.time() - _path(conversion).stat().st_mtime > _RETRY_SECONDS
+    return not stored.complete and time.time() - path_for(conversion).stat().st_mtime > _RETRY_SECONDS
 
 
 def store(conversion: Path, keys: Keys, *, complete: bool) -> None:
     """Keeps `keys` for a conversion. Unless they are complete, those that were known before stay too."""
     earlier = None if complete else _read(conversion)
     stored = _Stored(1, complete, earlier.keys | keys if earlier else keys)
-    with whole_file(_path(conversion)) as path:
+    with whole_file(path_for(conversion)) as path:
         path.write_bytes(msgspec.json.encode(stored))
 
 
 def forget(conversion: Path) -> None:
     """Removes the settings of a conversion that is about to be made again."""
-    _path(conversion).unlink(missing_ok=True)
+    path_for(conversion).unlink(missing_ok=True)
 
 
 def _read(conversion: Path) -> _Stored | None:
     try:
-        return msgspec.json.decode(_path(conversion).read_bytes(), type=_Stored)
+        return msgspec.json.decode(path_for(conversion).read_bytes(), type=_Stored)
     except (OSError, msgspec.DecodeError):
         return None
 
 
-def _path(conversion: Path) -> Path:
+def path_for(conversion: Path) -> Path:
     return conversion.with_name(conversion.name + _SUFFIX)

@@ -4,15 +4,12 @@ import contextlib
 import itertools
 import logging
 import os
-import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from urllib.parse import quote
 
 from strata._deadlines import Countdown
 from strata._errors import ModelError
-from strata._paths import cache_dir
 from strata.linux.files import remove_leftovers, try_lock
 from strata.weights.conversion.checkpoint import INDEX_FILE, SINGLE_FILE, weight_files
 from strata.weights.conversion.config import (
@@ -26,15 +23,14 @@ from strata.weights.conversion.convert import DEFAULT_QUANT, QUANTS, check_conve
 from strata.weights.conversion.towers import PROCESSOR_FILE, convert_tower
 from strata.weights.conversion.vocabulary import TOKENIZER_FILES, USUAL_TOKENIZER_FILES
 from strata.weights.gguf_files import added_settings
-from strata.weights.gguf_files.model_file import is_sound, is_truncated, open_model, shard_names
-from strata.weights.hub import choice, published
+from strata.weights.gguf_files.model_file import ModelFile, is_sound, is_truncated, open_model, shard_names
+from strata.weights.hub import choice, names, published
 from strata.weights.hub.client import POLL_SECONDS, Repository
+from strata.weights.hub.hub_cache import IN_SNAPSHOT, NOTE_SUFFIX, discard_noted
+from strata.weights.hub.records import MMPROJ, file_record, is_conversion, record_of, ref_of, tower_conversion
 
 _log = logging.getLogger(__name__)
 
-_PREFIX = "hf:"
-_HUB_NAME = re.compile(r"hf:(\w[\w.-]{0,95}/\w[\w.-]{0,95})(?::([\w./+-]{1,200}))?", re.ASCII)
-_IN_SNAPSHOT = re.compile(r"(?P<repository>.*/models--[^/]+)/snapshots/(?P<revision>[0-9a-f]{40})/.+")
 _LOCK_SECONDS = 12 * 3600  # another process may be downloading 100 GB
 
 _Progress = Callable[[str, int, int], None]
@@ -44,19 +40,21 @@ class _NoMmprojError(Exception):
     """A repository has no vision tower that Strata can use."""
 
 
-def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
+def resolve(
+    model: str | os.PathLike[str], *, progress: _Progress | None = None, hollow: Path | None = None
+) -> Path:
     """Returns the GGUF file for `model`, downloaded and converted if it is not cached. This blocks.
 
     `progress(phase, done, total)` counts bytes for "download" and "convert"; `total` is 0 while it
-    is unknown. It is called often, even when nothing moves, and may raise to abort.
+    is unknown. It is called often, even when nothing moves, and may raise to abort. Given the folder
+    `hollow`, a model that is not cached is put there without its weights.
     """
-    model = _spelled_out(model)
-    if not _is_hub_name(model):
-        return local_path(model)
-    repo, quant = _parse(str(model))
-    record, report = _record(repo, quant), progress or _ignore
-    path = _recall_or(lambda: _fetch(repo, quant, record.parent, report), record, report)
-    if _is_conversion(path):
+    if not is_on_hub(model):
+        return _model_in(local_path(model))
+    record, report = record_of(str(model)), progress or _ignore
+    repo, quant = names.parse(names.spelled_out(str(model)))
+    path = _recall_or(lambda: _fetch(repo, quant, record, report, hollow), record, report, hollow)
+    if is_conversion(path) and not hollow:
         with contextlib.suppress(OSError):  # a cache that is read-only still serves
             if added_settings.is_due(path):
                 _add_lost_settings(repo, path, report)
@@ -64,21 +62,30 @@ def resolve(model: str | os.PathLike[str], *, progress: _Progress | None = None)
 
 
 def is_on_hub(model: str | os.PathLike[str]) -> bool:
-    """Says whether a model is named by its repository, or by a short name, rather than by its file."""
-    return _is_hub_name(_spelled_out(model))
+    """Says whether a model is named by its repository or a short name. A file of that name comes first."""
+    if not isinstance(model, str) or os.path.isfile(model):  # noqa: PTH113 (Path's own can raise)
+        return _is_hub_name(model)
+    return _is_hub_name(names.spelled_out(model))
 
 
-def resolve_mmproj(model: str, progress: _Progress) -> Path | None:
+def shown_name(model: str | os.PathLike[str], file: ModelFile) -> str:
+    """Returns a name by which the user will know a model."""
+    if is_on_hub(model):
+        return names.of_hub_model(str(model))
+    return names.of_file(file.path, file.text("general.name", ""))
+
+
+def resolve_mmproj(model: str, progress: _Progress, hollow: Path | None = None) -> Path | None:
     """Returns the mmproj file of a name's repository, if it has one, fetched or converted. This blocks.
 
     That it has none is noted too, so that a second start needs no network.
     """
-    repo, _ = _parse(str(_spelled_out(model)))
-    record = _record(repo, "file:mmproj")
+    repo, _ = names.parse(names.spelled_out(model))
+    record = file_record(repo, MMPROJ)
     if os.path.exists(none := record.with_suffix(".none")):  # noqa: PTH110 (Path's own can raise)
         return None
     try:
-        return _recall_or(lambda: _fetch_mmproj(repo, record.parent, progress), record, progress)
+        return _recall_or(lambda: _fetch_mmproj(repo, record, progress, hollow), record, progress, hollow)
     except _NoMmprojError:
         with contextlib.suppress(OSError):
             none.touch()
@@ -87,16 +94,18 @@ def resolve_mmproj(model: str, progress: _Progress) -> Path | None:
 
 def check_name(model: str) -> None:
     """Refuses what `resolve` is sure not to find. This uses no network."""
-    if _is_hub_name(name := _spelled_out(model)):
-        _parse(str(name))
-    elif not os.path.exists(local_path(name)):  # noqa: PTH110 (Path's own can raise)
+    if is_on_hub(model):
+        record_of(model)
+    elif not os.path.exists(local_path(model)):  # noqa: PTH110 (Path's own can raise)
         raise ModelError(f"cannot find {model}; give the path of a .gguf file, hf:OWNER/REPO or flash-next")
 
 
-def fetch_file(repo: str, name: str, progress: _Progress) -> Path:
+def fetch_file(repo: str, name: str, progress: _Progress, hollow: Path | None = None) -> Path:
     """Returns one file of a repository, downloaded if it is not cached. This blocks."""
-    record = _record(repo, f"file:{name}")  # no QUANT has a colon
-    return _recall_or(lambda: Repository(repo, progress).download([name]) / name, record, progress)
+    record = file_record(repo, name)
+    return _recall_or(
+        lambda: Repository(repo, progress, hollow).download([name]) / name, record, progress, hollow
+    )
 
 
 def downloaded_sizes(name: str) -> list[str]:
@@ -104,16 +113,21 @@ def downloaded_sizes(name: str) -> list[str]:
     found = []
     for size in published.sizes_of(name):
         with contextlib.suppress(OSError):  # `resolve` says what is wrong with the cache
-            if _recall(_record(*_parse(str(published.hub_name(f"{name}:{size}"))))):
+            if _recall(record_of(f"{name}:{size}")):
                 found.append(size)
     return found
 
 
-def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | None = None) -> Path:
-    """Returns the safetensors folder for `model`, which is a folder or `hf:owner/repo`. This blocks."""
-    if not _is_hub_name(model):
+def fetch_checkpoint(
+    model: str | os.PathLike[str], *, progress: _Progress | None = None, note: Path | None = None
+) -> Path:
+    """Returns the safetensors folder for `model`, which is a folder or a hub name. This blocks.
+
+    Weights that have to be downloaded are added to `note`.
+    """
+    if not is_on_hub(model):
         return local_path(model)
-    repo, quant = _parse(str(model))
+    repo, quant = names.parse(names.spelled_out(str(model)))
     if quant:
         raise ModelError(f"a checkpoint has no quantisation to choose; write hf:{repo}")
     repository = Repository(repo, progress or _ignore)
@@ -122,7 +136,19 @@ def fetch_checkpoint(model: str | os.PathLike[str], *, progress: _Progress | Non
             repository.failure
             or f"hf:{repo} has no {SINGLE_FILE} to convert; if it has GGUF files, serve it as it is"
         )
-    return _download_checkpoint(repository)
+    return _download_checkpoint(repository, note)
+
+
+@contextlib.contextmanager
+def borrowed_checkpoint(model: str, progress: _Progress) -> Iterator[Path]:
+    """Gives what `fetch_checkpoint` does. If the block succeeds, weights fetched for it are removed."""
+    if not is_on_hub(model):
+        yield local_path(model)
+        return
+    note = record_of(model).with_suffix(NOTE_SUFFIX)
+    with _using(note.parent), locked(note.parent, progress, "download"):
+        yield fetch_checkpoint(model, progress=progress, note=note)
+        discard_noted(note)
 
 
 def local_path(model: str | os.PathLike[str]) -> Path:
@@ -130,41 +156,23 @@ def local_path(model: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(model))  # noqa: PTH111 (Path's own raises on an unknown ~user)
 
 
-def _spelled_out(model: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    """Turns a short name into a hub name, unless a file has that name."""
-    if isinstance(model, str) and re.match(r"https?://", model):
-        raise ModelError(
-            "a model is not fetched by its URL; write hf:OWNER/REPO[:QUANT], or download it first"
-        )
-    if isinstance(model, str) and not os.path.isfile(model):  # noqa: PTH113 (Path's own can raise)
-        return published.hub_name(model) or model
-    return model
+def _model_in(path: Path) -> Path:
+    """Returns the one model in a folder or its subfolders. Any other path is returned as it is."""
+    if not os.path.isdir(path):  # noqa: PTH112 (Path's own can raise)
+        return path
+    files = (str(each.relative_to(path)) for pattern in ("*.gguf", "*/*.gguf") for each in path.glob(pattern))
+    models = choice.gguf_models(name for name in files if not Path(name).name.startswith("."))
+    if len(models) > 1:
+        raise ModelError(f"{path} holds several models, such as {' and '.join(models[:2])}; name one")
+    return path / models[0] if models else path
 
 
 def _is_hub_name(model: str | os.PathLike[str]) -> bool:
-    return isinstance(model, str) and model.startswith(_PREFIX)
-
-
-def _parse(model: str) -> tuple[str, str | None]:
-    match = _HUB_NAME.fullmatch(model.strip())
-    if match is None:
-        raise ModelError(f"{model!r} is not a model's name; write hf:OWNER/REPO or hf:OWNER/REPO:QUANT")
-    return match[1], match[2]
+    return isinstance(model, str) and model.startswith(names.PREFIX)
 
 
 def _ignore(phase: str, done: int, total: int) -> None:
     pass
-
-
-def _record(repo: str, quant: str | None) -> Path:
-    """Returns the file that notes what a name last stood for, so that a second start needs no network."""
-    name = quote(quant.upper() if quant else "default", safe="")
-    return cache_dir().absolute() / "models" / repo / f"{name}.path"
-
-
-def _is_conversion(path: Path) -> bool:
-    """Returns whether a file that a name stands for is our own, rather than a download in the hub's cache."""
-    return not _IN_SNAPSHOT.fullmatch(str(path))
 
 
 def _recall(record: Path) -> Path | None:
@@ -172,23 +180,35 @@ def _recall(record: Path) -> Path | None:
     if not record.exists():
         return None
     path = Path(os.fsdecode(record.read_bytes()))
-    if _is_conversion(path):
+    if is_conversion(path):
         return path if is_sound(path) else None
     shards = [path.parent / name for name in shard_names(path.name)]
     return path if all(shard.is_file() and not is_truncated(shard) for shard in shards) else None
 
 
-def _recall_or(fetch: Callable[[], Path], record: Path, progress: _Progress) -> Path:
+def _recall_or(fetch: Callable[[], Path], record: Path, progress: _Progress, hollow: Path | None) -> Path:
     """Returns the file that a record names, or else fetches it, under a lock, and notes it."""
-    try:
+    with _using(record.parent):
+        if hollow:
+            return _recall(record) or fetch()
         if not (path := _recall(record)):
             with locked(record.parent, progress, "download"):
                 path = _recall(record) or fetch()
                 record.write_bytes(os.fsencode(path))
-    except OSError as error:
-        raise ModelError(f"cannot use {record.parent}: {error.strerror}; set STRATA_CACHE") from None
+                note = record.with_suffix(NOTE_SUFFIX)
+                if is_conversion(path):
+                    discard_noted(note)
+                note.unlink(missing_ok=True)
     _protect_from_pruning(path, record)
     return path
+
+
+@contextlib.contextmanager
+def _using(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot use {folder}: {error.strerror}; set STRATA_CACHE") from None
 
 
 def _protect_from_pruning(path: Path, record: Path) -> None:
@@ -196,30 +216,30 @@ def _protect_from_pruning(path: Path, record: Path) -> None:
 
     `hf cache prune` deletes revisions that have none, and `main` moves on whenever a tool sees a newer one.
     """
-    if not (match := _IN_SNAPSHOT.fullmatch(str(path))):
+    if not (match := IN_SNAPSHOT.fullmatch(str(path))):
         return
-    ref = Path(match["repository"], "refs", f"strata-{record.stem}")
+    ref = ref_of(record, Path(match["repository"]))
     with contextlib.suppress(OSError):  # a cache that is read-only cannot be pruned either
         if not ref.exists() or ref.read_text() != match["revision"]:
             ref.parent.mkdir(exist_ok=True)
             ref.write_text(match["revision"])
 
 
-def _fetch(repo: str, quant: str | None, folder: Path, progress: _Progress) -> Path:
+def _fetch(repo: str, quant: str | None, record: Path, progress: _Progress, hollow: Path | None) -> Path:
     """Downloads a repository's GGUF, or converts its checkpoint if none suits. Returns the first file."""
+    folder, note = record.parent, record.with_suffix(NOTE_SUFFIX)
     conversion = folder / f"{folder.name}-{(quant or DEFAULT_QUANT).upper()}.gguf"
     if is_sound(conversion):  # made under another spelling of the name, such as without `:Q8_0`
         return conversion
     if conversion.exists():
         _log.warning("%s is damaged, so it is converted again", conversion)
 
-    repository = Repository(repo, progress)
+    repository = Repository(repo, progress, hollow)
     models = choice.gguf_models(repository.sizes)
     if _has_checkpoint(repository) and (
         not models or (quant and quant.upper() in QUANTS and not choice.matching(models, quant))
     ):
-        _convert(repository, conversion, quant or DEFAULT_QUANT, progress)
-        return conversion
+        return _convert(repository, conversion, quant or DEFAULT_QUANT, note, progress)
 
     if not models:
         raise ModelError(
@@ -229,32 +249,44 @@ def _fetch(repo: str, quant: str | None, folder: Path, progress: _Progress) -> P
     if repository.failure and quant and not choice.matching(models, quant):
         raise ModelError(repository.failure)
     first = choice.choose(models, quant, repo)
-    return repository.download(shard_names(first)) / first
+    return repository.download(shard_names(first), note) / first
 
 
-def _fetch_mmproj(repo: str, folder: Path, progress: _Progress) -> Path:
+def _fetch_mmproj(repo: str, record: Path, progress: _Progress, hollow: Path | None) -> Path:
     """Downloads a repository's mmproj file, or converts the tower of its checkpoint."""
-    repository = Repository(repo, progress)
-    if name := choice.choose_mmproj(repository.sizes, _PREFIX + repo):
+    conversion = tower_conversion(hollow or record.parent, repo)
+    if is_sound(conversion):  # made together with the model
+        return conversion
+    repository = Repository(repo, progress, hollow)
+    if name := choice.choose_mmproj(repository.sizes, names.PREFIX + repo):
         return repository.download([name]) / name
     if _has_checkpoint(repository) and has_tower(repository.download([CONFIG_FILE])):
-        convert_tower(
-            _download_checkpoint(repository), conversion := folder / f"mmproj-{folder.name}.gguf", progress
-        )
+        source = _download_checkpoint(repository, record.with_suffix(NOTE_SUFFIX))
+        convert_tower(source, conversion, progress, hollow=bool(hollow))
         return conversion
     raise ModelError(repository.failure) if repository.failure else _NoMmprojError
 
 
-def _convert(repository: Repository, conversion: Path, quant: str, progress: _Progress) -> None:
+def _convert(repository: Repository, conversion: Path, quant: str, note: Path, progress: _Progress) -> Path:
+    """Converts a checkpoint, and its tower while the weights are at hand. Returns the model's file."""
     if repository.failure and quant.upper() not in QUANTS:  # the hub may have a GGUF file of that kind
         raise ModelError(repository.failure)
     quant = check_quant(quant)
+    if repository.hollow:
+        repository.hollow.mkdir(parents=True, exist_ok=True)
+        conversion = repository.hollow / conversion.name
+        convert(_download_checkpoint(repository), conversion, quant, name=repository.name, hollow=True)
+        return conversion
     remove_leftovers(conversion.parent)
-    source = _download_checkpoint(repository)
+    source = _download_checkpoint(repository, note)
     conversion.unlink(missing_ok=True)
     added_settings.forget(conversion)
     convert(source, conversion, quant, progress=progress, name=repository.name)
     added_settings.store(conversion, {}, complete=not repository.failure)
+    if has_tower(source) and not is_sound(tower := tower_conversion(conversion.parent, repository.name)):
+        with contextlib.suppress(ModelError):  # whoever wants the tower tries again, and is told
+            convert_tower(source, tower, progress)
+    return conversion
 
 
 def _add_lost_settings(repo: str, conversion: Path, progress: _Progress) -> None:
@@ -284,7 +316,7 @@ def _present(repository: Repository, *names: str) -> list[str]:
     return [name for name in names if name in repository.sizes]
 
 
-def _download_checkpoint(repository: Repository) -> Path:
+def _download_checkpoint(repository: Repository, note: Path | None = None) -> Path:
     """Downloads the small files, and then the weights if the model can be converted. Returns the folder."""
     small = [
         CONFIG_FILE,
@@ -293,10 +325,10 @@ def _download_checkpoint(repository: Repository) -> Path:
     if repository.failure:  # a tokenizer that is not in the cache may just not have been downloaded
         small += USUAL_TOKENIZER_FILES
     source = repository.download(small)
-    check_convertible(source, _PREFIX + repository.name)
+    check_convertible(source, names.PREFIX + repository.name)
     weights = weight_files(source)
     # Offline, the folder must hold all the files, although several revisions may be cached.
-    return repository.download(small + weights if repository.failure else weights)
+    return repository.download(small + weights if repository.failure else weights, note)
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from strata.linux.child import connect_to_parent
 from strata.linux.files import try_lock
+from strata.weights.hub.headers import parts_to_plan_with
 
 _MIB = 1 << 20
 _API_TIMEOUT = 30.0
@@ -83,7 +84,7 @@ def _list(repo: str) -> dict[str, Any]:
         if not (snapshots := _cached_snapshots(repo)):
             raise
         return {"failure": _explain(error, repo), "snapshots": snapshots}
-    return {"revision": revision, "sizes": sizes}
+    return {"revision": revision, "sizes": sizes, "snapshot": str(_folder(repo) / "snapshots" / revision)}
 
 
 def _ask(url: str) -> Any:
@@ -134,6 +135,30 @@ def _download(repo: str, revision: str, sizes: dict[str, int]) -> str:
         _send(done=finished)
     _note_main(repo, revision)
     return str(snapshot)
+
+
+def _copy_hollow(repo: str, revision: str, sizes: dict[str, int], hollow: str) -> str:
+    """Copies the files into a folder, with holes in place of their weights."""
+    for name, size in sizes.items():
+        if not (path := Path(hollow, name)).resolve().is_relative_to(Path(hollow).resolve()):
+            raise _RefusalError(f"has a file called {name!r}; use another repository")
+        url = huggingface_hub.hf_hub_url(repo, name, revision=revision)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            for start, data in parts_to_plan_with(name, size, functools.partial(_bytes_at, url)):
+                os.pwrite(file.fileno(), data, start)
+            file.truncate(size)
+    return hollow
+
+
+def _bytes_at(url: str, start: int, end: int) -> bytes:
+    data = bytearray()
+    while start + len(data) < end:
+        for chunk in _range(url, start + len(data), end):
+            data += chunk
+            if start + len(data) >= end:  # a mirror may be sending the whole file
+                break
+    return bytes(data[: end - start])
 
 
 def _library_download(repo: str, revision: str, name: str, size: int, finished: int) -> None:
@@ -309,7 +334,8 @@ def _main() -> None:
     _parent()
     request = json.loads(sys.argv[-2])
     try:
-        _send(result=_download(**request) if "sizes" in request else _list(**request))
+        job: Any = _copy_hollow if "hollow" in request else _download if "sizes" in request else _list
+        _send(result=job(**request))
     except Exception as error:
         _send(error=_explain(error, request["repo"]))
 

@@ -16,7 +16,7 @@ _CARD_RESERVE_MIB = 1536
 _DRIVER_VRAM_MIB = 768
 # Intel's driver gives every command list a buffer of 1,088 KiB and up to three heaps of 64 KiB.
 _LIST_BYTES = (1088 + 3 * 64) << 10
-_INTEL = 0x8086
+INTEL = 0x8086
 # Left to the rest of the machine. A card's mirror is pinned, so the system cannot swap its way out.
 _HEADROOM_BESIDE_CARD = 4096 * _MIB
 _HEADROOM_ON_CPU = 1024 * _MIB
@@ -99,7 +99,7 @@ def find_budget(info: DeviceInfo, launch: WorkerLaunch, ram: Ram, own: int) -> M
         host,
         parking,
         device_in_ram=not info.discrete,
-        list_bytes=_LIST_BYTES if info.vendor_id == _INTEL else 0,
+        list_bytes=_LIST_BYTES if info.vendor_id == INTEL else 0,
         others_bytes=others,
     )
 
@@ -141,6 +141,22 @@ def idle_limits(info: DeviceInfo, launch: WorkerLaunch) -> str | None:
     if info.kind != "cpu" or not given:
         return None
     return f"the CPU has no VRAM, so there is no use for the VRAM {' and '.join(given)}; cap the RAM instead"
+
+
+def loose_cap(launch: WorkerLaunch, ram: Ram) -> str | None:
+    """Returns a warning if a plan's cap on RAM is above what is free, as if it described another machine."""
+    cap = launch.options.ram_mib
+    if (
+        launch.goal != "plan"
+        or cap is None
+        or cap * _MIB <= ram.available
+        or (launch.stage and launch.stage.first)
+    ):
+        return None
+    return (
+        f"the RAM cap of {cap:,} MiB is above the {ram.available // _MIB:,} MiB that are free, so the "
+        "plan is for those; to plan for another machine, give --card and --ram"
+    )
 
 
 def limits_in_force(info: DeviceInfo, launch: WorkerLaunch) -> str:

@@ -8,6 +8,7 @@ from strata.linux.machine import memory_bytes
 from strata.worker.launch import WorkerLaunch
 from strata.worker.messages import Surveyed, SurveyedDevice
 from strata.worker.planning.budget import Ram, crowding_bytes, find_budget, own_bytes
+from strata.worker.planning.named_machine import named_device
 from strata.ze.adapter import DeviceInfo
 from strata.ze.loader import affinity_mask
 
@@ -19,9 +20,10 @@ def survey(launch: WorkerLaunch) -> Surveyed:
     """
     logging.disable(logging.WARNING)  # the worker that loads the model will give them
     names, cards, ram = launch.device.split(","), [], 0
-    undisturbed, whole_ram = launch.choosing(others_bytes=0), Ram(memory_bytes(), memory_bytes())
+    total = launch.machine.ram_bytes if launch.machine else memory_bytes()
+    undisturbed, whole_ram = launch.choosing(others_bytes=0), Ram(total, total)
     for name in names:
-        for device, info in _offered(name, launch.options.threads, alone=len(names) == 1):
+        for device, info in _offered(name, launch, alone=len(names) == 1):
             budget = find_budget(info, undisturbed, whole_ram, own_bytes(0, has_ngrams=True))
             free = 0 if budget.host_bytes is None else budget.free_bytes
             mask = affinity_mask(info.index, os.environ.get("ZE_AFFINITY_MASK")) if info.pci_address else None
@@ -31,12 +33,14 @@ def survey(launch: WorkerLaunch) -> Surveyed:
     return Surveyed(cards, ram)
 
 
-def _offered(name: str, threads: int | None, *, alone: bool) -> list[tuple[str, DeviceInfo]]:
+def _offered(name: str, launch: WorkerLaunch, *, alone: bool) -> list[tuple[str, DeviceInfo]]:
     """Returns the devices that one name stands for. If it is `alone`, auto and gpu mean every card."""
+    if launch.machine:
+        return [(name, named_device(launch.machine, name))]
     choice = parse_device(name)
     if choice.kind not in ("auto", "gpu") or not (gpus := usable_gpus(choice)):
         name = "cpu" if choice.kind == "auto" else name.strip().lower()
-        return [(name, open_device(name, threads=threads).info)]
+        return [(name, open_device(name, threads=launch.options.threads).info)]
     discrete = [index for index, gpu in enumerate(gpus) if gpu.info.discrete]
     indices = discrete if alone and choice.index is None and discrete else [choice.index or 0]
     return [(f"gpu:{index}", choose_gpu(gpus, index).info) for index in indices]

@@ -201,7 +201,7 @@ async def test_a_model_without_a_tokenizer_works_with_ids(workers, tmp_path):
 
 
 async def test_queueing_and_refusal_do_not_wait_for_the_device(scripted, workers):
-    async with scripted(ONE_BY_ONE, fault="hold", max_waiting=MAX_WAITING) as engine:
+    async with scripted(ONE_BY_ONE | {"max_waiting": MAX_WAITING}, fault="hold") as engine:
         streams = [engine.generate([1], max_tokens=1) for _ in range(MAX_WAITING + 1)]
         await anext(streams[0])
         await eventually(workers.windows)
