@@ -46,9 +46,11 @@ class Activity:
     incidents: tuple[Incident, ...]  # the latest 20, the oldest first
     # For each layer that has experts, a letter for each: v on the device, r in the mirror, d on disk only.
     expert_places: tuple[str, ...]
+    resident_bytes: int = 0  # the RAM that this process and the workers hold
     # Totals:
     prompt_tokens: int  # cached ones included
     cached_tokens: int
+    prompt_seconds: float = 0.0  # spent on reading the others
     completion_tokens: int
     drafts_proposed: int
     drafts_accepted: int

@@ -49,8 +49,7 @@ def test_the_wheel_is_pure_python_with_the_spirv_and_no_ptx(wheels, origin):
     assert any(path.suffix == ".spv" for path in built)
     data = {f"strata/_spirv/{path.name}": path.read_bytes() for path in built} | {"strata/py.typed": b""}
     data |= {
-        str(path.relative_to(ROOT)): path.read_bytes()
-        for path in ROOT.glob("strata/server/monitoring/page/*")
+        str(path.relative_to(ROOT)): path.read_bytes() for path in ROOT.glob("strata/server/page/files/*")
     }
     assert {name: content for name, content in packed.items() if not name.endswith(".py")} == data
 

@@ -166,15 +166,15 @@ def _setting(parser: _CommandParser, key: str, value: Any, is_of_model: bool) ->
     if isinstance(value, bool) and name in OPTION_TYPES:
         return {name: checked_option(name, value)}
     parts = value if isinstance(value, list) and name in _LISTS else [value]
-    if parser._option_string_actions[flag].nargs == 0:
+    if (action := parser._option_string_actions[flag]).nargs == 0:
         raise OptionError("expected true or false, without quotes")
     if any(type(part) not in (str, int, float) for part in parts):
         raise OptionError("expected a number, or text in quotes")
     try:
-        read = getattr(parser.parse_args([f"{flag}={','.join(map(str, parts))}"] if parts else []), name)
-    except OptionError as error:
-        raise OptionError(str(error).partition(": ")[2].rpartition(" (see ")[0][:300]) from None
-    if name == "device":
+        read = parser._get_values(action, [",".join(map(str, parts))]) if parts else None
+    except argparse.ArgumentError as error:
+        raise OptionError(error.message[:300]) from None
+    if name == "device" and read:
         parse_devices(read)
     return {name: checked_option(name, read) if name in OPTION_TYPES else read}
 
@@ -371,7 +371,10 @@ def _add_chat_flags(parser: _CommandParser) -> None:
 
 def _add_launch_flags(parser: _CommandParser) -> None:
     parser.add_argument(
-        "client", choices=["claude", "codex", "opencode"], help="what follows -- is passed to it"
+        "client",
+        choices=["claude", "codex", "opencode"],
+        metavar="CLIENT",
+        help="claude, codex or opencode; what follows -- is passed to it",
     )
     parser.add_argument(
         "--model", metavar="NAME", help="one of the server's models (default: the loaded one)"

@@ -18,6 +18,7 @@ from strata.server.http.connections import OVER_LIMIT
 from strata.server.http.failures import Failure
 from strata.server.monitoring import about
 from strata.server.monitoring.request_log import CLIENT_LEFT, RequestLog
+from strata.server.page import routes as page_routes
 from strata.server.protocols import routes, tokens
 from strata.server.service import HOLDS, Service
 
@@ -30,6 +31,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
             *model_routes.routes(service),
             *about.routes(service),
             *tokens.routes(service),
+            *page_routes.routes(service),
         ],
         exception_handlers={
             404: _no_such_route,
@@ -65,6 +67,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:
+    if "endpoint" in request.scope:  # a route has not found what it was asked for
+        return await _refuse(request, error)
     paths = ", ".join(route.path for route in request.app.routes)
     return await _refuse(request, HTTPException(404, f"no such route; this server has {paths}"))
 

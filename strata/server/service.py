@@ -15,6 +15,7 @@ import strata
 from strata.server.http.streams import while_connected
 from strata.server.monitoring.metrics import Metrics
 from strata.server.monitoring.timing import Timeline, timed
+from strata.server.page.renderer import Renderer
 from strata.server.stored_responses import StoredResponses
 from strata.server.switching import Switcher
 from strata.server.turns import Special
@@ -39,6 +40,7 @@ class Service:
     started_at: int = field(default_factory=lambda: int(time.time()))
     defaults: strata.Chat = field(default_factory=strata.Chat)  # for what a request leaves open
     stored_responses: StoredResponses = field(default_factory=StoredResponses)
+    renderer: Renderer = field(default_factory=Renderer)  # which `listening` closes
     open_requests: int = 0
     recent: deque[Timeline] = field(default_factory=lambda: deque(maxlen=_KEPT_TIMELINES))  # oldest first
     _drained: anyio.Event | None = None  # once it is stopping

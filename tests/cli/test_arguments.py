@@ -167,6 +167,7 @@ def test_a_bare_strata_lists_the_commands(capsys):
     assert re.findall(r"(?m)^    (\w+) ", capsys.readouterr().out) == [
         "serve",
         "chat",
+        *("launch", "list", "pull", "show", "rm"),
         "bench",
         "doctor",
         "convert",

@@ -1,13 +1,17 @@
+import itertools
 import os
 import pty
 import select
 import signal
 import subprocess
+import time
 import unicodedata
 
 import pytest
 
+from strata.cli.arguments import DEFAULT_MODEL, parse_tools
 from strata.cli.console import harmless
+from strata.cli.typed_history import history_path, read_typed
 from tests.support import chat_models, commands
 from tests.support.scripted_worker import Script
 
@@ -55,7 +59,7 @@ def test_piped_lines_are_turns_and_old_ones_give_way(workers, model):
     assert workers.windows()[-1].samples[0].sampler.temperature == 0.5
 
 
-def test_at_a_terminal_ctrl_c_ends_a_reply_and_ctrl_d_the_program(workers, model):
+def test_editing_history_commands_and_ctrl_c_at_a_terminal(workers, model):
     workers.rewrite(Script(tokens=[*b"hm</think>ZY", chat_models.END], fault="hold", poison=ord("Z")))
     ours, theirs = pty.openpty()
     screen = bytearray()
@@ -69,26 +73,50 @@ def test_at_a_terminal_ctrl_c_ends_a_reply_and_ctrl_d_the_program(workers, model
 
         commands.wait_until(found)
 
-    line = [*commands.scripted(workers, "main"), "chat", *map(str, [model, *PLAIN])]
-    environment = os.environ | {"TERM": "xterm"}
+    line = [*commands.scripted(workers, "main"), "chat", *map(str, [model, *PLAIN, "--system", "BE BRIEF"])]
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    prompts = itertools.count(1)
+
+    def type_in(keys):
+        shown(b"\x1b[?2004h", next(prompts))  # with which each prompt asks for pastes to be marked
+        os.write(ours, keys)
+
     with subprocess.Popen(line, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         try:
-            shown(b"\n> ")
-            process.send_signal(signal.SIGINT)
-            shown(b"\n> ", 2)
-            os.write(ours, b"Q1\n")
+            type_in(b"HALF\x03")
+            type_in(b"Q1\r")
             shown(b"\r\n\x1b[0mZ")
             assert b"\x1b[2mh" in screen
             process.send_signal(signal.SIGINT)
-            shown(b"\n> ", 3)
+            type_in(b"/help\r")
             workers.release()
-            os.write(ours, b"Q2\n")
-            shown(b"ZY\r\n\r\n> ")
-            os.write(ours, b"\x04")
+            type_in(b"2\x1b[DQ\x05\x1b[200~ A\rB\x1b[201~\r")  # the left arrow, Ctrl-E and a paste
+            type_in(b"/clera\r")
+            prompt = last_prompt(workers)
+            assert all(text in prompt for text in (b"BE BRIEF", b"Q1", b"[hm]Z", b"Q2 A\nB"))
+            assert not any(text in prompt for text in (b"ZY", b"HALF", b"/help"))
+            type_in(b"/clear\r")
+            type_in(b"")
+            time.sleep(0.3)  # for its history to load
+            os.write(ours, b"\x1b[A" * 3 + b"\r")
+            shown(b"ZY", 2)
+            type_in(b"/bye\r")
             assert process.wait(60) == 0
         finally:
             process.kill()
             os.close(ours)
             os.close(theirs)
+    assert b"starts a new conversation" in screen and b"there is no command /clera" in screen
     prompt = last_prompt(workers)
-    assert (b"Q1" in prompt, b"[hm]Z" in prompt, b"ZY" in prompt) == (True, True, False)
+    assert (b"Q1" in prompt, b"BE BRIEF" in prompt, b"Q2 A\nB" in prompt) == (False, True, True)
+    assert "Q1" in read_typed() and history_path().stat().st_mode & 0o777 == 0o600
+
+
+def test_a_prompt_takes_piped_input_as_its_attachment(workers, model):
+    workers.rewrite(Script(tokens=[*b"</think>Z", chat_models.END]))
+    chat = [*commands.scripted(workers, "main"), "chat"]
+    result = commands.run(chat, model, *PLAIN, "EXPLAIN THIS", input="\ufeffone\r\n/bye\r\n")
+    assert (result.returncode, result.stdout) == (0, "Z\n"), result.stderr
+    assert b"one\n/bye\n\nEXPLAIN THIS" in last_prompt(workers)
+    lone = parse_tools(["chat", "Why is the sky blue?"])
+    assert (lone.model, lone.prompt) == (DEFAULT_MODEL, "Why is the sky blue?")

@@ -176,7 +176,7 @@ def test_mistakes_are_caught_before_a_worker_starts(refused, workers, tiny_gguf,
 def test_the_ids_for_a_downloaded_model_are_checked_before_it_loads(
     refused, workers, tiny_gguf, tokens, monkeypatch
 ):
-    monkeypatch.setattr("strata.weights.hub.resolve.resolve", lambda model, progress: tiny_gguf)
+    monkeypatch.setattr("strata.weights.hub.resolve.resolve", lambda model, **_: tiny_gguf)
     tokens.write_text(str(tiny_model.VOCABULARY))
     assert "out of range" in refused(serve_main, "hf:some/model", "--tokens-file", tokens)
     assert workers.pids() == []

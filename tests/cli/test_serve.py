@@ -116,7 +116,7 @@ def test_a_signal_ends_open_requests_and_frees_the_port(workers, tiny_gguf, numb
         with pytest.raises(openai.APIError, match="closed"):
             next(stream)
         draining = f"stopping once the open requests have ended, or in {seconds:g} s"
-        said = [line for line in server.output.splitlines() if not line.startswith("POST /v1/completions ")]
+        said = [line for line in server.output.splitlines() if " POST /v1/completions " not in line]
         assert said[-1].startswith(draining if signal.SIGTERM in numbers else "ready: ")
     assert not Path(f"/proc/{workers.pids()[0]}").exists()
     socket.create_server(address).close()

@@ -12,7 +12,9 @@ from strata.cli.arguments import parse_serve, parse_tools
 from tests.docs.manual import PAGES, ROOT, blocks, commands, every, spans
 
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*[a-z0-9](?![\w-])")
-PAGE_OF = dict.fromkeys(["serve", "chat", "bench", "convert"], "docs/cli.md") | {"doctor": "docs/doctor.md"}
+PAGE_OF = dict.fromkeys(
+    ["serve", "chat", "launch", "list", "pull", "show", "rm", "bench", "convert"], "docs/cli.md"
+) | {"doctor": "docs/doctor.md"}
 
 
 def parse(program, *words):

@@ -7,7 +7,9 @@ import re
 import pytest
 
 import strata
+from strata.server import model_routes
 from strata.server.monitoring import about
+from strata.server.page import routes as page_routes
 from strata.server.protocols import routes, tokens
 from strata.server.service import Service
 from strata.testbed.faults.schedule import KINDS
@@ -59,14 +61,18 @@ def test_variables():
 
 
 def test_routes():
-    served_by = [route for module in (routes, about, tokens) for route in module.routes(Service())]
+    served_by = [
+        route
+        for module in (routes, model_routes, page_routes, about, tokens)
+        for route in module.routes(Service())
+    ]
     served = {
         (method, re.sub(r"\{.*\}", "NAME", route.path))
         for route in served_by
         for method in route.methods - {"HEAD"}
     }
     rows = re.findall(r"(?m)^\| `(GET|POST) (.*?) \|", PAGES["docs/server.md"])
-    assert {(method, path) for method, paths in rows for path in re.findall(r"/[\w/]*", paths)} == served
+    assert {(method, path) for method, paths in rows for path in re.findall(r"/[\w/-]*", paths)} == served
 
 
 def test_the_librarys_names_options_and_fields():

@@ -26,7 +26,9 @@ def log(caplog):
 
     async def line(pattern):
         def found():
-            return [record for record in records() if re.fullmatch(pattern, record.getMessage())]
+            return [
+                record for record in records() if re.fullmatch(f"{pattern}( reason=.+)?", record.getMessage())
+            ]
 
         await until(found, lambda: [record.getMessage() for record in records()])
         (record,) = found()

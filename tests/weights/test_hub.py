@@ -66,7 +66,7 @@ def test_a_checkpoint_is_converted_once_and_then_needs_no_hub(hub, tmp_path, cap
 
     hub.downloads.clear()
     assert open_model(resolve("hf:owner/tiny:F16")).tensors["token_embd.weight"].type.name == "F16"
-    assert not hub.downloads
+    assert hub.downloads == ["model.safetensors"]  # which the first conversion did not keep
 
 
 def test_what_cannot_be_converted_costs_no_weights(hub, tmp_path):

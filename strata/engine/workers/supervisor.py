@@ -25,6 +25,7 @@ from strata.engine.scheduling.retries import SETTLED_SECONDS
 from strata.engine.scheduling.scheduler import Scheduler
 from strata.engine.workers.launcher import Launcher
 from strata.engine.workers.tally import Tally
+from strata.linux.machine import resident_bytes
 from strata.worker.messages import Ready, StepOutput, Window
 
 if TYPE_CHECKING:
@@ -122,7 +123,8 @@ class Supervisor:
 
     @property
     def activity(self) -> Activity:
-        return self._tally.activity(self._scheduler)
+        workers = sum(resident_bytes(worker.process.pid) for worker in self._launcher.pipeline.workers)
+        return self._tally.activity(self._scheduler, resident_bytes() + workers)
 
     async def wait_closed(self) -> None:
         """Returns once the state is `closed`, and every open request has been given its error."""
@@ -281,7 +283,7 @@ class Supervisor:
         with self._chore("learning which experts are used"):
             self._learner.observe(output.uses)
         with self._chore("counting tokens and traffic"):
-            self._tally.window(output, updates)
+            self._tally.window(output, updates, seconds)
         for update in updates:
             reply = self._replies.get(update.request)
             if reply is not None and reply.advance(update, seconds, output):

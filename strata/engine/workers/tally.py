@@ -27,12 +27,14 @@ class Tally:
         # What each request has added to each of _TOTALS so far.
         self._counted: WeakKeyDictionary[RequestState, tuple[int, ...]] = WeakKeyDictionary()
         self._traffic = ExpertTraffic()
+        self._prompt_seconds = 0.0
         self._incidents: deque[Incident] = deque(maxlen=_KEPT_INCIDENTS)
 
-    def window(self, output: StepOutput, updates: Sequence[RequestUpdate]) -> None:
+    def window(self, output: StepOutput, updates: Sequence[RequestUpdate], seconds: float) -> None:
         """Counts an answer's traffic and tokens. What is computed again after a fault counts once."""
         self._traffic = sum_traffic(self._traffic, output.traffic)
         self.places = output.places or self.places
+        self._prompt_seconds += seconds * any(update.prompt for update in updates)
         for update in updates:
             request = update.request
             counts = (
@@ -51,7 +53,7 @@ class Tally:
         """Adds a fault to the latest incidents."""
         self._incidents.append(Incident(time=time.time(), error=type(error).__name__, message=str(error)))
 
-    def activity(self, scheduler: Scheduler) -> Activity:
+    def activity(self, scheduler: Scheduler, resident_bytes: int) -> Activity:
         cache = scheduler.cache
         running = [
             RunningRequest(
@@ -72,5 +74,7 @@ class Tally:
             incidents=tuple(self._incidents),
             expert_places=tuple(places[start : start + width] for start in range(0, len(places), width)),
             traffic=self._traffic,
+            resident_bytes=resident_bytes,
+            prompt_seconds=self._prompt_seconds,
             **{name: self._totals[name] for name in _TOTALS},
         )

@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
 from strata import OptionError
@@ -50,8 +50,9 @@ async def listening(
 
     app = create_app(service, access)
     connections = Connections(listener, app, limit or connection_limit(), patience or Patience())
-    async with connections.serving():
-        yield url
+    with closing(service.renderer):
+        async with connections.serving():
+            yield url
 
 
 def _bind(host: str, port: int) -> socket.socket:

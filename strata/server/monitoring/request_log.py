@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499  # nginx's status, for a request that got none
 
-_POLLS = ("/health", "/metrics", "/monitor", "/slots")
+_POLLS = ("/health", "/metrics", "/markdown", "/monitor", "/slots")
 _MOST_CHARACTERS = 100  # of a method or a path
 _MOST_REASON = 240
 # From the first quotation mark to the last, or to the end if it is not closed. An apostrophe opens none.
@@ -88,7 +88,7 @@ class RequestLog:
             for timeline in exchange.timelines:
                 words += _describe(timeline, exchange.client_left)
             if exchange.refusal:
-                words.append(f"reason={_reason(exchange.refusal.message)}")
+                words.append(f"reason={_reason(exchange.refusal)}")
             _log.log(level, "%s", " ".join(words))
 
 
@@ -97,8 +97,11 @@ def _safe(text: str) -> str:
     return escaped[:_MOST_CHARACTERS] + "..." * (len(escaped) > _MOST_CHARACTERS)
 
 
-def _reason(message: str) -> str:
+def _reason(failure: Failure) -> str:
     """Quotes a refusal's message, without what that quotes of the request."""
+    message = failure.message
+    if failure.status == 400 and not message.startswith("invalid "):  # a template or a library goes on
+        message = re.sub(r"(?s)(?<=: ).*", "...", message)
     return ascii(_QUOTATION.sub("...", message[:_MOST_REASON]))
 
 

@@ -169,7 +169,7 @@ async def test_a_relative_path_is_made_absolute_for_the_worker(tiny_gguf, worker
 
 
 async def test_progress_is_reported_in_order_on_the_callers_thread(tiny_gguf, workers, monkeypatch):
-    def resolve(model, *, progress):
+    def resolve(model, *, progress, hollow):
         progress("download", 1, 2)
         progress("convert", 2, 2)
         return tiny_gguf
@@ -191,7 +191,7 @@ def endless_download(monkeypatch):
     """Gives the steps that the download has gone through."""
     steps = []
 
-    def resolve(model, *, progress):
+    def resolve(model, *, progress, hollow):
         steps.append("began")
         try:
             for done in range(10_000):

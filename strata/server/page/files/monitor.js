@@ -1,18 +1,16 @@
-import { KeyNeeded, keyGiven, request } from "./api.js";
-import { byId, element, setChildren, setText } from "./dom.js";
+// The monitor's panels, and the state and the alarm above them.
+import { byId, element, number, setChildren, setText } from "./dom.js";
 import { TIERS, showMap } from "./map.js";
+import { stateInWords, watch } from "./server.js";
 
-const POLL_MILLISECONDS = 1000;
-const TIMEOUT_MILLISECONDS = 10_000;
 const HISTORY_SECONDS = 120;
 const MEAN_SECONDS = 3;
 const DEVICE_PARTS = { dense: "Dense weights", kv: "KV cache", scratch: "Buffers", slot: "Expert slots" };
 const HOST_PARTS = { mirror: "Mirror", host_buffer: "Host buffers", conversation: "Conversations" };
 
 let samples = [];
+let [newestIncident, seenIncident] = [0, 0]; // their times
 
-const number = (value, digits = 0) =>
-  value?.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits }) ?? "–";
 const percent = (part, whole) => (whole ? `${number((100 * part) / whole)}%` : "–");
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 const show = (id, text) => setText(byId(id), text);
@@ -36,22 +34,20 @@ function bar(parts, whole) {
   return element("div", "bar", ...spans);
 }
 
-function showState(state, reason) {
-  byId("state").dataset.state = state;
-  show("state", reason ? `${state}: ${reason}` : state);
-}
-
 // The server gives totals. A speed is their growth since a sample of a few seconds ago.
 function showSpeed(clock, activity) {
-  const now = { clock, written: activity.completion_tokens, read: activity.prompt_tokens - activity.cached_tokens };
-  const last = samples.at(-1);
-  if (last && (now.written < last.written || clock < last.clock)) samples = []; // a new server
+  const [read, readSeconds] = [activity.prompt_tokens - activity.cached_tokens, activity.prompt_seconds];
+  const now = { clock, written: activity.completion_tokens, read, readSeconds };
+  if (samples.some((old) => Object.keys(now).some((total) => now[total] < old[total]))) samples = []; // a new engine
+  // A prompt is counted a chunk at a time, so its speed goes by the time that those chunks took.
+  const last = samples.at(-1) ?? { read: 0, readSeconds: 0 };
+  if (read > last.read) show("reading", number((read - last.read) / (readSeconds - last.readSeconds)));
+  else if (!read) show("reading", "–");
   samples = samples.filter((sample) => sample.clock >= clock - HISTORY_SECONDS);
   const before = samples.find((sample) => sample.clock >= clock - MEAN_SECONDS) ?? samples.at(-1);
-  const speed = (total) => (before ? Math.max(now[total] - before[total], 0) / (clock - before.clock) : 0);
+  const speed = (total) => (before?.clock < clock ? Math.max(now[total] - before[total], 0) / (clock - before.clock) : 0);
   samples.push({ ...now, speed: speed("written") });
   show("writing", number(speed("written"), 1));
-  show("reading", number(speed("read")));
   show("cached", percent(activity.cached_tokens, activity.prompt_tokens));
   show("drafts", percent(activity.drafts_accepted, activity.drafts_proposed));
 
@@ -64,24 +60,24 @@ function showSpeed(clock, activity) {
   show("peak", `peak ${number(peak, 1)}`);
 }
 
-function showExperts({ expert_places: places, traffic }) {
+function showExperts({ expert_places: places, traffic }, plan) {
   byId("experts").hidden = !places.length;
   if (!places.length) return;
-  showMap(places);
+  const onCpu = plan.host_free_bytes === null;
+  const labels = Object.fromEntries(Object.entries(TIERS).map(([letter, tier]) => [letter, onCpu ? tier.onCpu : tier.label]));
+  showMap(places, labels);
   const letters = places.join("");
   const uses = sum(Object.values(TIERS).map(({ name }) => traffic[name]));
-  const legend = Object.entries(TIERS).map(([letter, { name, label }]) => {
-    const entry = legendEntry(name, label, number(letters.split(letter).length - 1));
+  const tiers = Object.entries(TIERS).filter(([letter]) => letter !== "r" || plan.mirror_slots);
+  const legend = tiers.map(([letter, { name }]) => {
+    const entry = legendEntry(name, labels[letter], number(letters.split(letter).length - 1));
     if (uses) entry.append(element("span", "quiet", `${percent(traffic[name], uses)} of uses`));
     return entry;
   });
   show("map-shape", `${places.length} layers down, ${places[0].length} experts across`);
   setChildren(byId("map-legend"), legend);
-  show(
-    "traffic",
-    `${size(traffic.link_bytes)} over the link · ${size(traffic.disk_bytes)} from disk · ` +
-      `${number(traffic.stalled_seconds, 1)} s spent waiting`,
-  );
+  const link = onCpu ? "" : `${size(traffic.link_bytes)} over the link · `;
+  show("traffic", `${link}${size(traffic.disk_bytes)} from disk · ${number(traffic.stalled_seconds, 1)} s spent waiting`);
 }
 
 function showRequests({ running, waiting, parked, context_share: share }, recent) {
@@ -114,18 +110,20 @@ function pool(title, plan, labels, free) {
   return element(
     "div",
     "pool",
-    element("h3", "", title, element("span", "quiet", `${size(used)} of ${size(free)}`)),
+    element("h3", "", title, element("span", "quiet", `${size(used)} planned, of ${size(free)}`)),
     bar(parts.map((part) => [part, bytes(part)]), Math.max(free, used)),
     element("ul", "legend", ...parts.map((part) => legendEntry(part, labels[part], size(bytes(part))))),
   );
 }
 
-function showMemory(plan) {
-  show("plan", `as planned, for a context of ${number(plan.max_context)} in ${plan.kv}`);
+function showMemory(plan, { resident_bytes: held }) {
+  const caveat = element("span", "quiet", " The plan below is the most that they may come to.");
+  setChildren(byId("held"), [new Text("Strata's processes hold "), element("b", "", size(held)), new Text(" of RAM now."), caveat]);
+  show("plan", `for a context of ${number(plan.max_context)} in ${plan.kv}`);
   const pools = (plan.stages.length ? plan.stages : [plan]).flatMap((stage) => {
     const layers = stage.layers ? `, layers ${stage.layers[0]} to ${stage.layers[1] - 1}` : "";
     if (stage.host_free_bytes === null) {
-      return [pool(`RAM${layers}`, stage, { ...DEVICE_PARTS, ...HOST_PARTS }, stage.device_free_bytes)];
+      return [pool(`RAM${layers}`, stage, { ...DEVICE_PARTS, ...HOST_PARTS, mirror: "More experts", host_buffer: "Other buffers" }, stage.device_free_bytes)];
     }
     return [
       pool(`VRAM${layers}`, stage, DEVICE_PARTS, stage.device_free_bytes),
@@ -144,37 +142,31 @@ function showIncidents(incidents, restarts) {
   setChildren(byId("incidents"), items);
 }
 
-function showView({ state, reason, clock, model, activity, recent, memory, restarts }) {
-  showState(state, reason);
-  byId("figures").hidden = !model;
-  byId("no-figures").hidden = Boolean(model);
+function showAlarm(incidents, state) {
+  newestIncident = incidents.at(-1)?.time ?? 0;
+  byId("alarm").hidden = newestIncident <= seenIncident;
+  const outcome = { restarting: "The model is being loaded again, and answers wait for it.", failed: "It has not recovered." };
+  const when = new Date(1000 * newestIncident).toLocaleTimeString();
+  show("alarm-text", `The model's process had a fault at ${when}. ${outcome[state] ?? "It has recovered."}`);
+}
+
+watch(({ state, clock, model, activity, recent, memory, restarts }) => {
+  byId("state").dataset.state = state;
+  show("state", stateInWords());
+  byId("figures").classList.toggle("stale", !model);
   if (!model) return;
+  byId("figures").hidden = false;
+  byId("no-figures").hidden = true;
   show("model", `${model.name} on ${model.device}`);
-  byId("effort-label").hidden = !model.thinks;
   showSpeed(clock, activity);
-  showExperts(activity);
+  showExperts(activity, memory);
   showRequests(activity, recent);
-  showMemory(memory);
+  showMemory(memory, activity);
   showIncidents(activity.incidents, restarts);
-}
+  showAlarm(activity.incidents, state);
+});
 
-// Null if it cannot be had.
-async function fetchView() {
-  try {
-    return await (await request("monitor", AbortSignal.timeout(TIMEOUT_MILLISECONDS))).json();
-  } catch (error) {
-    showState(error instanceof KeyNeeded ? "locked" : "unreachable");
-    if (!(error instanceof KeyNeeded)) return null;
-    await keyGiven();
-    return fetchView();
-  }
-}
-
-async function poll() {
-  const view = document.hidden ? null : await fetchView();
-  setTimeout(poll, POLL_MILLISECONDS);
-  byId("figures").classList.toggle("stale", !view);
-  if (view) showView(view);
-}
-
-poll();
+byId("alarm-seen").addEventListener("click", () => {
+  seenIncident = newestIncident;
+  byId("alarm").hidden = true;
+});

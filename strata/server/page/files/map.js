@@ -3,15 +3,17 @@ import { byId } from "./dom.js";
 
 // By their letters. Each tier's name is also that of its colour and of its count in the traffic.
 export const TIERS = {
-  v: { name: "vram", label: "On the device" },
-  r: { name: "ram", label: "In the RAM mirror" },
-  d: { name: "disk", label: "On disk only" },
+  v: { name: "vram", label: "On the card", onCpu: "In RAM" },
+  r: { name: "ram", label: "In the RAM mirror", onCpu: "In RAM, second tier" },
+  d: { name: "disk", label: "On disk only", onCpu: "On disk only" },
 };
 
 const canvas = byId("map");
 let rows = [];
+let labels = {}; // by letter
 
-export function showMap(places) {
+export function showMap(places, tierLabels) {
+  labels = tierLabels;
   if (places.join() === rows.join()) return;
   rows = places;
   draw();
@@ -42,8 +44,8 @@ function draw() {
 canvas.addEventListener("pointermove", ({ offsetX, offsetY }) => {
   const layer = Math.floor((offsetY / canvas.clientHeight) * rows.length);
   const expert = Math.floor((offsetX / canvas.clientWidth) * rows[layer]?.length);
-  const tier = TIERS[rows[layer]?.[expert]];
-  canvas.title = tier ? `${tier.label}: layer ${layer}, expert ${expert}` : "";
+  const label = labels[rows[layer]?.[expert]];
+  canvas.title = label ? `${label}: layer ${layer}, expert ${expert}` : "";
 });
 addEventListener("resize", draw);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", draw);
