@@ -14,11 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import commands
 from tests.support.live_server import dictated_server, live_server, markup
 
 pytestmark = [pytest.mark.verify, pytest.mark.timeout(900)]
 
 PACKAGES = ["@openai/codex@0.177.3", "opencode-ai@1.19.5", "@anthropic-ai/claude-code@2.1.358"]
+PACKAGES += ["ai@7.1.5", "@ai-sdk/openai@4.0.133", "zod@4.6.7"]
 ROOT = Path(__file__).parents[2]
 SHORT_SYSTEM_PROMPT = "When a tool is required, respond with <|tool_call|> and a JSON list of calls."
 CONTEXT = 200_000  # the tiny model has a token for each byte
@@ -53,6 +55,32 @@ def run(tmp_path):
     return run
 
 
+QUIET_CODEX = [
+    *("check_for_update_on_startup=false", "analytics.enabled=false", "feedback.enabled=false"),
+    *('otel.metrics_exporter="none"', "features.plugins=false", "features.apps=false"),
+]
+QUIET_OPENCODE = {
+    **{
+        f"OPENCODE_DISABLE_{name}": "1"
+        for name in ("MODELS_FETCH", "DEFAULT_PLUGINS", "LSP_DOWNLOAD", "AUTOUPDATE")
+    },
+    "npm_config_offline": "true",
+}
+VERCEL = """
+import { createOpenAI } from "@ai-sdk/openai";
+import { generateText, stepCountIs, streamText, tool } from "ai";
+import { z } from "zod";
+
+const model = createOpenAI({ baseURL: process.argv[2], apiKey: "unused" })("any");
+const tools = { read: tool({ inputSchema: z.object({ path: z.string() }), execute: () => "marmalade" }) };
+const messages = [{ role: "user", content: "Read it." }];
+const first = await generateText({ model, tools, messages, stopWhen: stepCountIs(3) });
+messages.push(...first.steps.flatMap((step) => step.response.messages), { role: "user", content: "Again." });
+const second = streamText({ model, tools, messages, stopWhen: stepCountIs(3) });
+console.log(JSON.stringify([first.text, await second.text]));
+"""
+
+
 def codex(run, modules, url, context, prompt, *more):
     settings = [
         'model="strata"',
@@ -60,12 +88,7 @@ def codex(run, modules, url, context, prompt, *more):
         f'model_providers.strata={{name="Strata", base_url="{url}/v1", wire_api="responses"}}',
         f"model_context_window={context}",
         'web_search="disabled"',
-        "check_for_update_on_startup=false",
-        "analytics.enabled=false",
-        "feedback.enabled=false",
-        'otel.metrics_exporter="none"',
-        "features.plugins=false",
-        "features.apps=false",
+        *QUIET_CODEX,
         *more,
     ]
     flags = [word for setting in settings for word in ("-c", setting)]
@@ -98,10 +121,7 @@ def opencode(run, modules, url, context, prompt):
         modules / "opencode-linux-x64-baseline/bin/opencode",
         *("run", "--pure", prompt),
         OPENCODE_CONFIG_CONTENT=json.dumps(settings | {"autoupdate": False, "share": "disabled"}),
-        OPENCODE_DISABLE_MODELS_FETCH="1",
-        OPENCODE_DISABLE_DEFAULT_PLUGINS="1",
-        OPENCODE_DISABLE_LSP_DOWNLOAD="1",
-        npm_config_offline="true",
+        **QUIET_OPENCODE,
     )
 
 
@@ -138,6 +158,55 @@ def test_a_client_runs_a_dictated_call_and_ends_its_turn(
     assert "marmalade" in answer["content"]
     assert "ignoring request fields" not in caplog.text
     print([(turn.done.prompt_tokens, turn.done.cached_tokens) for turn in server.service.recent if turn.done])
+
+
+@pytest.mark.parametrize("client", ["claude", "codex", "opencode"])
+def test_a_launched_agent_completes_a_turn(run, modules, tmp_path, client):
+    program, words, variables = {
+        "claude": ("@anthropic-ai/claude-code-linux-x64/claude", ["--print"], {"DISABLE_AUTOUPDATER": "1"}),
+        "codex": (
+            "@openai/codex/bin/codex.js",
+            [*(f"--config={each}" for each in QUIET_CODEX), "exec", "--skip-git-repo-check"],
+            {},
+        ),
+        "opencode": ("opencode-linux-x64-baseline/bin/opencode", ["run", "--pure"], QUIET_OPENCODE),
+    }[client]
+    (folder := tmp_path / "bin").mkdir()
+    (folder / client).symlink_to(modules / program)
+    (folder / "node").symlink_to(shutil.which("node"))
+    with dictated_server(
+        tmp_path, "plain", max_context=CONTEXT, keys=("secret",), alias="o/m:Q8_0"
+    ) as server:
+        server.say("It is done.")
+        line = [*commands.STRATA, "launch", client, "--url", server.url, "--", *words, "Hello."]
+        result = run(*line, PATH=f"{folder}:{os.defpath}", STRATA_API_KEY="secret", **variables)
+    assert result.returncode == 0 and "It is done." in result.stdout, result.stdout + result.stderr
+
+
+def test_the_vercel_ai_sdk_holds_two_turns_with_a_tool(run, modules, tmp_path):
+    (tmp_path / "node_modules").symlink_to(modules)
+    (program := tmp_path / "turns.mjs").write_text(VERCEL)
+    with dictated_server(tmp_path) as server:
+
+        def dictate(messages):
+            reply = "It is read." if messages[-1]["role"] == "tool" else markup("read", path="p")
+            server.say("plan</think>\n\n" * server.prompt().endswith("<think>\n") + reply)
+
+        server.before_chat = dictate
+        result = run(shutil.which("node"), program, f"{server.url}/v1")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == ["It is read."] * 2
+    messages, _ = server.asked[-1]
+    assert [each["role"] for each in messages] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+        "user",
+        "assistant",
+        "tool",
+    ]
+    assert messages[3]["content"] == "It is read."
 
 
 @pytest.mark.parametrize(

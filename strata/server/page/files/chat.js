@@ -132,7 +132,14 @@ function replaceFrom(index, messages) {
   current.start = Math.min(current.start, current.messages.length - 1);
   showTurns();
   offerUndo(messages.length ? "The conversation goes on from your edit." : "The answer is replaced.", before);
-  answer(current, (conversation) => Object.assign(conversation, before));
+  answer(current, (conversation) => {
+    Object.assign(conversation, before);
+    returnToBox(conversation, messages[0]?.content);
+  });
+}
+
+function returnToBox({ id }, text) {
+  store.remember(`draft.${id}`, [text, store.recall(`draft.${id}`)].filter(Boolean).join("\n\n"));
 }
 
 function send() {
@@ -145,10 +152,9 @@ function send() {
   showImages();
   turns.append(question(message, (content) => replaceFrom(index, [{ ...message, content }])));
   answer(current, (conversation) => {
-    const name = `draft.${conversation.id}`;
     conversation.messages.length = index;
     conversation.images.unshift(...message.images);
-    store.remember(name, [message.content, store.recall(name)].filter(Boolean).join("\n\n"));
+    returnToBox(conversation, message.content);
   });
 }
 

@@ -117,7 +117,7 @@ function pool(title, plan, labels, free) {
 }
 
 function showMemory(plan, { resident_bytes: held }) {
-  const caveat = element("span", "quiet", " The plan below is the most that they may come to.");
+  const caveat = element("span", "quiet", " The plan below fills as it is used, and leaves out their own needs.");
   setChildren(byId("held"), [new Text("Strata's processes hold "), element("b", "", size(held)), new Text(" of RAM now."), caveat]);
   show("plan", `for a context of ${number(plan.max_context)} in ${plan.kv}`);
   const pools = (plan.stages.length ? plan.stages : [plan]).flatMap((stage) => {

@@ -11,6 +11,13 @@ const ENDINGS = {
 
 export const toEnd = () => (turns.scrollTop = turns.scrollHeight);
 
+// A notice or a growing draft takes its room from the top of the conversation, not from its end.
+let height = 0;
+new ResizeObserver(() => {
+  turns.scrollTop += Math.max(height - turns.clientHeight, 0);
+  height = turns.clientHeight;
+}).observe(turns);
+
 // Keeps the end in view, unless the reader has scrolled away from it or is selecting.
 function following(change) {
   const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 48;
