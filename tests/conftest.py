@@ -22,7 +22,9 @@ def pytest_collection_modifyitems(items):
     So do the many forms of the kernels for matrix engines and KV types.
     """
     for item in items:
-        runs_models = item.path.parent.name in ("engine", "experts", "images", "models", "references")
+        runs_models = bool(
+            {"engine", "experts", "images", "models", "references"} & {*item.path.parts[-3:-1]}
+        )
         if "sim:" in item.name and (runs_models or item.path.name.startswith(("test_xmx_", "test_kv_types"))):
             item.add_marker("long")
 

@@ -112,6 +112,8 @@ class _Document:
         first = defaults.pop("model", None)
         if listed := first and Settings(models=models).listed(document["model"]):
             first = listed
+        elif first and models and not re.search(r"/|\.gguf$|^flash-next", document["model"], re.IGNORECASE):
+            self._refuse(["model"], f"no model has this name; write one of {', '.join(models)}, or a path")
         return Settings(defaults, models, first or next(iter(models), None))
 
     def _models(

@@ -125,6 +125,8 @@ def _advice(plan: MemoryPlan, placed: _Placed) -> str:
     if plan.experts_on_disk:
         # An eighth of further RAM goes to the conversation cache, and a mirror has a few slots to spare.
         gib = math.ceil((placed.on_disk + 0.01) * placed.work.expert_bytes * 8 / 7 / _GIB)
+        if gib * _GIB <= _unused_ram(plan):
+            return "There is RAM for every expert; raise --expert-cache, or let the experts stream from RAM."
         return f"{gib} GB more RAM for Strata keeps every expert off the disk."
     if plan.host_free_bytes is None:
         return "An Arc card would help most; name one with --plan --card."
@@ -134,6 +136,21 @@ def _advice(plan: MemoryPlan, placed: _Placed) -> str:
     if best is None or gains[best] < _WORTHWHILE:
         return "More memory would gain little; a smaller quantisation would be faster."
     return f"{best} would help most, for about {gains[best]:.1f} times the speed of writing."
+
+
+def _unused_ram(plan: MemoryPlan) -> int:
+    """Returns the RAM that a plan could have taken, had the user's flags let it."""
+    taken = plan.mirror_bytes + plan.host_buffer_bytes + plan.conversation_bytes
+    if plan.host_free_bytes is not None:
+        return plan.host_free_bytes - taken
+    return (
+        plan.device_free_bytes
+        - taken
+        - plan.dense_bytes
+        - plan.kv_bytes
+        - plan.scratch_bytes
+        - plan.slot_bytes
+    )
 
 
 def _changes(plan: MemoryPlan, placed: _Placed) -> Iterator[tuple[str, _Placed]]:

@@ -12,6 +12,8 @@ from tests.support.engines import collect, ids, text
 from tests.support.faulty_engines import Model
 from tests.support.oracle import choose_drafts_by
 
+pytestmark = pytest.mark.long
+
 HI = [{"role": "user", "content": "hi"}]
 SCHEMA = {
     "type": "object",

@@ -14,6 +14,8 @@ from tests.support.oracle import Oracle
 from tests.support.reference_files import recorded
 from tools.references.reference_models import RECIPES, VOCABULARY
 
+pytestmark = pytest.mark.long
+
 REFERENCES = Path(__file__).parents[3] / "shared/references"
 FLASH = "qwen4exp-merged"
 PLAIN = {"spec": 0, "conversation_cache_mib": 0, "parallel": 1}

@@ -4,11 +4,14 @@ import logging
 import re
 import socket
 
+import pytest
+
 from strata import Engine
 from strata.cli.main import serve_main
 from tools.bench import standin
 
 
+@pytest.mark.long
 def test_upstreams_settings_are_planned_for_an_a770(call, tmp_path, tokens):
     path = standin.write(tmp_path / "coder.gguf", experts=256, mix="iq3_s", hollow=True)
     flags = "--expert-cache auto --max-context 131072 --kv int8 --vram-reserve-mib 1200 --prefill-borrow"

@@ -111,6 +111,7 @@ def test_as_people_save_it(parse, saved):
         ("port = 9000", 'device = "rtx"', 3, "unknown device"),
         ("port = 9000", 'vision = "yes"', 3, "true or false"),
         ("port = 9000", "kv = int8", 3, "is not valid TOML"),
+        ("port = 9000", 'model = "smal"', 3, "one of small, qwen3.5"),
         ("port = 9000", "version = 2", 3, "upgrade"),
         ('"box.lan",', '"box.lan:80",', 5, "without a port"),
         ('model = "hf:o/m:Q8_0"', 'modle = "hf:o/m"', 15, "try model"),

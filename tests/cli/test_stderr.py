@@ -18,6 +18,8 @@ from tests.support import commands
 from tests.support.engines import is_running
 from tests.support.scripted_worker import Script
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("blocking", [True, False])
 def test_every_line_arrives_whole_and_in_order_or_is_counted(blocking):

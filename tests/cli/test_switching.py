@@ -16,6 +16,8 @@ from tests.support import chat_models, commands, tiny_model
 from tests.support.real_models import real_model
 from tests.support.scripted_worker import Script
 
+pytestmark = pytest.mark.long
+
 
 @contextmanager
 def serving(command, folder, models, top=""):
@@ -154,7 +156,6 @@ def switch_under_load(folder, first, second):
         assert server.output.count("unloading ") >= 4
 
 
-@pytest.mark.long
 def test_two_tiny_models_switch_under_load(tmp_path, tiny_gguf):
     switch_under_load(tmp_path, tiny_gguf, tiny_model.write(tmp_path / "dense.gguf", "llama"))
 

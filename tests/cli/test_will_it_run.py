@@ -9,7 +9,7 @@ from strata.cli.main import main, serve_main
 from strata.cli.plan import workload_of
 from strata.weights.gguf_files.model_file import open_model
 from tests.docs.manual import PAGES
-from tests.support import published_hub
+from tests.support import commands, published_hub
 from tests.support.checkpoints import write_checkpoint
 from tools import estimate_arc
 
@@ -103,6 +103,13 @@ def test_a_mirror_that_ignores_ranges_and_a_page_in_place_of_a_model(hub, tiny_g
     )
     assert re.search(r"file +m-Q4_K_M.gguf, not downloaded", call(main, "show", "hf.co/o/m")[1])
     assert "is a web page" in refused(serve_main, "hf:o/m:Q8_0", "--plan", status=1)
+
+
+def test_a_server_warns_of_experts_on_disk(tiny_gguf):
+    with commands.start(
+        commands.STRATA_SERVE, tiny_gguf, "--device=cpu", "--expert-cache=4", "--port=0"
+    ) as server:
+        server.wait_for("warning: some experts are read from disk. It would write .* raise --expert-cache")
 
 
 def test_a_cap_above_the_free_ram_is_not_taken_for_a_machine(tiny_gguf, call, caplog):

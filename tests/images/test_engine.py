@@ -22,6 +22,8 @@ from tools.bench import standin_tower
 from tools.references.published_files import draft_header, published
 from tools.references.reference_models import DRAFT_RECIPES
 
+pytestmark = pytest.mark.long
+
 FLASH = "qwen4exp"
 FIRST, SECOND = png(seed=1), png(seed=2)
 # The image lies past the first page, and two pages of text follow it.
@@ -97,7 +99,6 @@ async def test_so_does_the_cache_on_disk(model, encoded, monkeypatch, kept_conve
         assert (await seen(engine, next_turn(second)))[1].cached_tokens <= len(BEFORE) + 9
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("window", [1, 3, 12], ids=["encoding", "prompt", "decode"])
 async def test_a_stream_survives_a_lost_device(model, monkeypatch, window):
     messages, options = [user(FIRST, "between", SECOND, "Q")], {"temperature": 1, "seed": 3, "count": 16}
@@ -122,7 +123,6 @@ async def test_a_tower_in_borrowed_memory_changes_no_bit(model, device, monkeypa
     assert answers[0] == answers[1]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(("gib", "xmx"), [(12, 16), (16, 8), (32, 16)], ids=["B580", "A770", "B70"])
 def test_the_real_tower_costs_no_expert_slot(gib, xmx):
     file, budget = published("iq3_s"), MemoryBudget("card", (gib << 30) - (1536 << 20), 4 << 30, 56 << 30)
@@ -137,7 +137,6 @@ def test_the_real_tower_costs_no_expert_slot(gib, xmx):
     assert seeing.programs.prefill == blind.programs.prefill
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("device", DEVICES)
 async def test_drafts_after_an_image_change_no_token(tmp_path, device):
     model = vision_files.write(tmp_path, FLASH, text=DRAFT_RECIPES[FLASH])

@@ -9,6 +9,8 @@ from strata.weights.hub.choice import choose_mmproj
 from tests.support import commands
 from tests.support.vision_files import png
 
+pytestmark = pytest.mark.long
+
 NAME = "hf:someone/seeing"
 
 

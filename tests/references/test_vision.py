@@ -13,7 +13,7 @@ from tests.support.stand_ins import use_program
 from tests.support.vision_files import cases, seen, user
 from tools.references.vision_models import VISION_RECIPES
 
-pytestmark = pytest.mark.usefixtures("no_fast_kernel_is_set_aside")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("no_fast_kernel_is_set_aside")]
 
 EVERY_DEVICE = list(dict.fromkeys([*DEVICES, *CARDS]))
 # Each turns one part off in the worker.

@@ -25,6 +25,8 @@ from tests.support import scripted_worker
 from tests.support.engines import eventually, open_descriptors
 from tests.support.scripted_worker import Script
 
+pytestmark = pytest.mark.long
+
 NEVER = 1e6  # seconds
 ENDLESS = {name: NEVER for name in Patience.__annotations__}
 LARGE = 16 << 20  # more than the kernel buffers

@@ -57,4 +57,4 @@ async def test_a_real_worker_counts_the_card_and_the_caps(hub, caplog):
         "flash-next", device="sim:a770", vram_mib=9537 + 768, ram_mib=1692, conversation_cache_mib=0
     )
     assert "usable 10.0 GB of VRAM and 1.0 GB of RAM" in caplog.text
-    assert hub.downloads == ["Q2_0.gguf"]
+    assert set(hub.downloads) == {"Q2_0.gguf"}

@@ -13,6 +13,8 @@ from tests.support import hollow_files
 from tests.support.launches import launch_of
 from tools.bench import standin
 
+pytestmark = pytest.mark.long
+
 MIB, GIB = 1 << 20, 1 << 30
 CARD = Target("gpu", 32, 8)
 

@@ -19,6 +19,8 @@ from tests.support.local_runner import CONTEXT, local_runner
 from tests.ze.spy import Spy
 from tools.references.reference_models import RECIPES
 
+pytestmark = pytest.mark.long
+
 GIB = 1 << 30
 A770 = Target("gpu", 32, 8)
 DEVICES = ["cpu", pytest.param("sim:b70", marks=pytest.mark.long)]

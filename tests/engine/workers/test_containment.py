@@ -15,6 +15,8 @@ from strata.chat.parsing.stream import TextStream
 from tests.support.engines import collect, eventually, ids
 from tests.support.scripted_worker import Script
 
+pytestmark = pytest.mark.long
+
 
 def broken(*_, **__):
     raise ZeroDivisionError

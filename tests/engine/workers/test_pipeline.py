@@ -8,6 +8,8 @@ from strata.engine.workers.client import Worker
 from tests.support.engines import children, collect, eventually, ids, open_descriptors
 from tests.support.scripted_worker import Script
 
+pytestmark = pytest.mark.long
+
 COUNT = list(range(20, 40))
 TWO_CARDS = {"device": "gpu:0,gpu:1", "prefill": 16}
 

@@ -20,6 +20,8 @@ from tests.support.engines import children, collect, eventually, ids, open_descr
 from tests.support.scripted_worker import Script
 from tests.support.stand_ins import use_program
 
+pytestmark = pytest.mark.long
+
 COUNT = list(range(20, 60))
 
 
