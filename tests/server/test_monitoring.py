@@ -204,7 +204,7 @@ async def test_everything_answers_while_the_model_loads(serve_nothing):
         server.service.progress = strata.LoadProgress(stage="weights", done=1, total=4)
         value, view = await scrape(server), (await server.http.get("/monitor")).json()
         page = await server.http.get("/")
-        links = re.findall(r'(?:src|href)="([^"]+)"', page.text)
+        links = re.findall(r'(?:src|href)="([^"#]+)"', page.text)
         files = [await server.http.get(f"/{link}") for link in links]
         outside = await server.http.get("/static/..%2Fabout.py")
         missing = await server.http.get("/static/about.py")
