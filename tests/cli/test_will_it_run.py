@@ -42,7 +42,7 @@ def on_disk(out):
 
 
 @pytest.mark.long
-def test_flash_next_is_planned_from_headers_and_the_advised_ram_is_enough(plan, hub, tmp_path, caplog):
+def test_flash_next_is_planned_from_headers(plan, hub, tmp_path, caplog):
     out = plan("flash-next:IQ3_S", "--card", "B580", "--ram", "32GB")
     assert 11e6 < hub.sent < 50e6
     assert {name.rpartition("/")[2][:4] for name in hub.downloads} == {"Qwen", "mtp-", "mmpr"}
@@ -50,6 +50,11 @@ def test_flash_next_is_planned_from_headers_and_the_advised_ram_is_enough(plan, 
     assert "will be left out" not in caplog.text and "repeated text alone" not in caplog.text
     assert out.startswith("memory plan for Arc B580\n")
     assert "(an estimate, not a measurement)" in out and "The limit is the disk" in out
+
+
+@pytest.mark.verify
+def test_the_advised_ram_is_enough(plan):
+    out = plan("flash-next:IQ3_S", "--card", "b580", "--ram", 32)
     more = int(re.search(r"(\d+) GB more RAM for Strata keeps every expert off the disk", out)[1])
     enough = plan("flash-next:IQ3_S", "--card", "b580", "--ram", 32 + more)
     assert (

@@ -137,7 +137,7 @@ def test_the_real_tower_costs_no_expert_slot(gib, xmx):
     assert seeing.programs.prefill == blind.programs.prefill
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", slow_on_sims())
 async def test_drafts_after_an_image_change_no_token(tmp_path, device):
     model = vision_files.write(tmp_path, FLASH, text=DRAFT_RECIPES[FLASH])
     messages = [user("Q", png(200, 200), "Q")]

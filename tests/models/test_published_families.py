@@ -52,7 +52,7 @@ def hollow_shards(folder, layout):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("gib", [12, 32], ids=["B580", "B70"])
+@pytest.mark.parametrize("gib", [12, pytest.param(32, marks=pytest.mark.verify)], ids=["B580", "B70"])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_it_is_planned_with_default_settings_and_64_gb_of_ram(tmp_path, name, gib):
     file = open_model(hollow_shards(tmp_path, LAYOUTS[name]))

@@ -75,6 +75,7 @@ def attention_kernel(target, size, group, ratio, kv):
         RATIO=ratio,
         KEY_BITS=key_bits,
         VALUE_BITS=value_bits,
+        WINDOW=0,
     )
 
 
@@ -144,14 +145,14 @@ async def test_a_wrong_kernel_is_compiled_afresh_at_the_next_start(rig, tmp_path
 async def test_plain_kernels_that_give_nonsense_too_end_the_start(rig, monkeypatch, tmp_path):
     monkeypatch.setattr(Recorder, "launch_bound", lambda *_: None)
     with pytest.raises(strata.DeviceUnusableError, match="and so do the plain kernels"):
-        await passes(rig, [rig.target.kernel("delta_fused", "advance", SIZE=32)])
+        await passes(rig, [rig.target.kernel("delta_fused", "advance", SIZE=32, KEY_RUN=0)])
     assert not list(tmp_path.glob("modules/*/*"))
 
 
 @needs_card
 @pytest.mark.parametrize("size", [32, 96, 256])
 async def test_the_delta_kernel_builds_and_passes_for_other_head_sizes(rig, size):
-    assert await passes(rig, [rig.target.kernel("delta_fused", "advance", SIZE=size)])
+    assert await passes(rig, [rig.target.kernel("delta_fused", "advance", SIZE=size, KEY_RUN=0)])
 
 
 @needs_card
@@ -163,7 +164,7 @@ async def test_a_delta_kernel_that_loses_its_notes_of_drafts_is_set_aside(rig, m
             arguments["journal"] = builder.scratch("elsewhere", arguments["journal"].nbytes)
         launch(builder, kernel, grid, **arguments)
 
-    kernel = rig.target.kernel("delta_fused", "advance", SIZE=128)
+    kernel = rig.target.kernel("delta_fused", "advance", SIZE=128, KEY_RUN=0)
     assert await self_test.find_fault(rig.device, rig.kernels, kernel, DEADLINE) is None
     monkeypatch.setattr(ProgramBuilder, "launch", astray)
     assert not await passes(rig, [kernel])
@@ -220,7 +221,7 @@ async def test_sound_attention_and_delta_kernels_pass_with_room_to_spare(rig, kv
             attention_kernel(rig.target, 256, 12, 4, kv),
             attention_kernel(rig.target, 64, 2, 0, kv),
             attention_kernel(rig.target, 96, 3, 64, kv),
-            rig.target.kernel("delta_fused", "advance", SIZE=128),
+            rig.target.kernel("delta_fused", "advance", SIZE=128, KEY_RUN=0),
             *(rig.target.kernel("delta_tiled", "scan", SIZE=128, HALVES=halves) for halves in (0, 1)),
         ],
     )

@@ -54,7 +54,7 @@ def resolve(
     record, report = record_of(str(model)), progress or _ignore
     repo, quant = names.parse(names.spelled_out(str(model)))
     path = _recall_or(lambda: _fetch(repo, quant, record, report, hollow), record, report, hollow)
-    if is_conversion(path) and not hollow:
+    if is_conversion(path) and not (hollow and path.is_relative_to(hollow)):
         with contextlib.suppress(OSError):  # a cache that is read-only still serves
             if added_settings.is_due(path):
                 _add_lost_settings(repo, path, report)
