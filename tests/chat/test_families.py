@@ -64,6 +64,15 @@ def test_harmony_thinks_before_a_schema_and_within_a_budget(chat):
     assert chat("harmony").babble(0, reasoning_budget=5, json_schema={"const": "done"}).text == '"done"'
 
 
+@pytest.mark.parametrize(("effort", "thinking"), [(None, f"Plan.{NEXT}"), ("none", "")])
+def test_harmony_cannot_call_a_tool_that_is_forbidden(chat, effort, thinking):
+    options = {"tools": [WRITE], "tool_choice": "none", "reasoning_effort": effort}
+    assert chat("harmony").say(f"{thinking}{FINAL}Yes.", **options).text == "Yes."
+    for header in "<|channel|>commentary to=functions.write", " to=functions.write<|channel|>commentary":
+        with pytest.raises(ForbiddenError):
+            chat("harmony").say(f"{thinking}{header}<|message|>{ARGUMENTS}", **options)
+
+
 @pytest.mark.parametrize(
     ("dialect", "options", "ending"),
     [

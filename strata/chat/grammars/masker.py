@@ -37,8 +37,13 @@ class TokenMasker:
         constraint: Constraint | None,
         thinking: Thinking | None = None,
         budget: int | None = None,
+        opening: str = "",
     ) -> None:
-        """`thinking` is given if the prompt ends inside it. `budget` is the most tokens of that."""
+        """`thinking` is given if the prompt ends inside it. `budget` is the most tokens of that.
+
+        `opening` is what an answer that has no constraint must begin with.
+        """
+        self._opening = tuple(token_table.encode(opening))  # the tokens of it that are still due
         self._in_grammar = False
         self._token_table = token_table
         self._spell = spell
@@ -59,7 +64,7 @@ class TokenMasker:
     @property
     def is_spent(self) -> bool:
         """Whether it will never forbid a token again."""
-        return self._thinking is None and self._constraint is None
+        return self._thinking is None and self._constraint is None and not self._opening
 
     def masks(self, drafts: Sequence[int]) -> list[bytes | None]:
         """Returns the masks for the next token, and for the one after each draft that is allowed."""
@@ -87,6 +92,8 @@ class TokenMasker:
     def _mask(self) -> bytes | None:
         if self._thinking:
             return self._thinking_mask()
+        if self._opening:
+            return self._token_table.allowing_only(self._opening[:1])
         if self._constraint is None or not self._in_grammar:
             return None
         matcher = self._constraint.matcher
@@ -130,6 +137,7 @@ class TokenMasker:
         if self._thinking:
             _, closed, rest = self._tail.partition(self._thinking.closer.encode())
             return self._begin_answer(rest) if closed else True
+        self._opening = self._opening[1:]
         self._look_for_trigger(len(piece))
         return True
 

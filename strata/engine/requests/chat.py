@@ -110,6 +110,11 @@ class ChatPrompt:
         """The messages are as `ImageReader.read` returns them."""
         self._template, self._options = template, options
         tags = template.format.thinking
+        # Where no token opens a call, so that none can be banned, the answer's header rules calls out.
+        forbids_calls = options.tools and not (
+            options.callable or options.binds_answer or options.reply_start
+        )
+        self._forced_opening = template.format.answer_opening if forbids_calls else ""
         self._budget = options.budget or (None if template.top_effort else _BUDGETS.get(options.effort or ""))
         variables = {**self._thinking_variables(), **options.variables}
         self._text = template.render(messages, variables, options.tools, options.schema)
@@ -159,9 +164,10 @@ class ChatPrompt:
                 binding=schema is not None or any(tool.strict for tool in options.callable),
             )
         thinking = chat_format.thinking if self._in_thinking else None
-        if constraint is None and not (thinking and self._budget):
+        opening = self._forced_opening
+        if constraint is None and not opening and not (thinking and self._budget):
             return None
-        return TokenMasker(token_table, self._template.spell, constraint, thinking, self._budget)
+        return TokenMasker(token_table, self._template.spell, constraint, thinking, self._budget, opening)
 
     def _thinking_variables(self) -> dict[str, Any]:
         """Returns the template's variables that say whether to think, and how hard."""
@@ -180,7 +186,7 @@ class ChatPrompt:
         """Opens or closes the thinking where the template has not. `enabled` is None if nobody has said."""
         template, ending = self._template, self._text[-64:].rstrip()
         disabled = enabled is not None and not enabled
-        is_bound = self._options.binds_answer or self._options.binds_calls
+        is_bound = self._options.binds_answer or self._options.binds_calls or self._forced_opening
         is_due = enabled or (is_bound and template.format.thinks_before_grammar)
         if template.format.closes_thinking(self._text):
             return
