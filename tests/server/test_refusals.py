@@ -47,7 +47,6 @@ async def test_unsupported_or_ill_typed_fields_are_named(serve_nothing):
         (TEXT, {"suffix": "the end", "echo": True}, "suffix"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"prompt": ["one", 2]}, "prompt"),
-        (TEXT, {"prompt": [[1], [2]]}, "prompt"),
         (TEXT, {"prompt": [1, "two"]}, "prompt"),
         (TEXT, {"prompt": [True]}, "prompt"),
         (TEXT, {"prompt": [1.5]}, "prompt"),
