@@ -3,7 +3,7 @@
 An option's range and its flag are declared here, with its type, and nowhere else.
 """
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection, Generator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypedDict
@@ -116,6 +116,8 @@ class Sampling(TypedDict, total=False):
     seed: int | None  # of 64 bits, signed or unsigned; default: random
     logit_bias: Mapping[int, float] | None  # token id: added to its logit
     stop: str | Sequence[str] | None  # text that ends the output and is left out of it
+    # Sees each piece of the content. To end the reply, as at its cap, it returns how many characters to keep.
+    cut_off: Callable[[str], int | None] | None
     ignore_eos: bool | None  # go on past end-of-turn tokens
     # How many of the likeliest tokens to report at each position.
     top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None

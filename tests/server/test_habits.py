@@ -2,6 +2,9 @@
 
 import json
 import logging
+import random
+import re
+from itertools import pairwise
 
 import openai
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import strata
 from strata._tasks import alongside
 from strata.server.monitoring import prompt_log
+from strata.server.protocols.infill_limits import InfillLimits
 from strata.server.stored_responses import StoredResponses
 from tests.support import chat_models
 from tests.support.engines import eventually
@@ -86,6 +90,40 @@ async def test_infill_and_suffix_lay_the_prompt_out_as_llama_cpp_does(serve, tmp
             0
         ].text == "mid"
         assert prompt()[0].endswith("<|fim_prefix|>p<|fim_suffix|>s<|fim_middle|>")
+
+
+async def test_an_editors_limits_end_its_suggestion(serve, tmp_path):
+    marks = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
+    model = chat_models.write(tmp_path, "plain", user_defined=marks)
+    async with serve(Script(tokens=[*b"a\n  b\n c\n  d", chat_models.END]), model=model) as server:
+
+        async def filled(**fields):
+            wanted = ["content", "stop_type", "timings/predicted_n", "timings/none", "content/x"]
+            fields |= {"input_prefix": "p", "input_suffix": "s", "response_fields": wanted}
+            reply = (await server.http.post("/infill", json=fields)).json()
+            assert list(reply) == wanted[:3]
+            return tuple(reply.values())
+
+        assert await filled(n_indent=1) == ("a\n  b\n c\n  d", "eos", 13)
+        assert await filled(n_indent=2) == ("a\n  b\n ", "limit", 8)
+        assert await filled(n_indent=2, stop=["cx"]) == ("a\n  b\n ", "limit", 9)
+        assert await filled(t_max_predict_ms=1e-9) == ("a\n", "limit", 2)
+        with pytest.raises(strata.RequestError, match="cut_off must be a function"):
+            await server.engine.generate("p", cut_off=3)
+
+
+def test_where_a_suggestion_ends_does_not_depend_on_its_pieces():
+    rng = random.Random(0)
+    for _ in range(500):
+        text, least = "".join(rng.choices("x \t\n", [2, 6, 1, 2], k=30)), rng.randrange(4)
+        outdented = re.search(rf"\n[ \t]{{0,{least - 1}}}(?=[x\n])", text) if least else None
+        limits, kept = InfillLimits(least, 0), ""
+        for start, end in pairwise([0, *sorted(rng.sample(range(1, 30), 8)), 30]):
+            count = limits.cut(text[start:end], now=start)
+            kept += text[start:end][:count]
+            if count is not None:
+                break
+        assert kept == (text[: outdented.end()] if outdented else text)
 
 
 def test_a_model_without_such_tokens_refuses_to_fill_in(live):

@@ -25,15 +25,18 @@ class TextStream:
         parser: ReplyParser | None = None,
         *,
         one_call: bool = False,
+        cut_off: Callable[[str], int | None] | None = None,
     ) -> None:
         self.parser = parser or ReplyParser()
-        self.stopped = False  # by a stop string, or after the one call
+        self.stopped = False  # by a stop string, by `cut_off`, or after the one call
+        self.is_cut_off = False
         self.stop_string: str | None = None
         self.calls = 0  # finished ones
         self._spell = spell
         self._stops = [text for text in stop if text]
         self._stop_words = Words(self._stops)
         self._one_call = one_call
+        self._cut_off = cut_off
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
@@ -60,7 +63,15 @@ class TextStream:
                 if isinstance(piece, ToolCall):
                     self.calls += 1
                 self.stopped = self._one_call and self.calls > 0
-        return [piece for piece in [*pieces, self._release() if final else ""] if piece]
+        return self._before_cut([piece for piece in [*pieces, self._release() if final else ""] if piece])
+
+    def _before_cut(self, pieces: list[Piece]) -> list[Piece]:
+        for at, piece in enumerate(pieces):
+            if self._cut_off and isinstance(piece, str) and (kept := self._cut_off(piece)) is not None:
+                self.stopped = self.is_cut_off = True
+                self.stop_string, self._held = None, ""
+                return [each for each in [*pieces[:at], piece[:kept]] if each]
+        return pieces
 
     def _before_stop(self, text: str) -> str:
         text = self._release() + text

@@ -114,7 +114,9 @@ class Reply:
         self._pieces += output.flush(cut=reason == "length")
         while self._pieces:
             text += self._take_content()
-        if reason == "stop" and output.parser.unfinished and not output.stopped:
+        if output.is_cut_off:
+            reason = "length"
+        elif reason == "stop" and output.parser.unfinished and not output.stopped:
             reason = "length"  # the model ended its turn in the middle of a call
         elif reason == "stop" or output.stopped:
             reason = "tool_calls" if output.calls else "stop"

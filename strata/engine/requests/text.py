@@ -101,8 +101,11 @@ class TextProcessor:
         """Checks the arguments of `Engine.generate`, and returns their request with its empty reply."""
         if stop := stop_strings(sampling.get("stop")):
             self._require_tokenizer("leave out the stop strings")
+        if cut_off := sampling.get("cut_off"):
+            self._require_tokenizer("leave out cut_off")
         ids = self.encode(prompt, validator.max_context) if isinstance(prompt, str) else prompt
-        return Reply(validator.request(ids, sampling), TextStream(self.piece), TextStream(self.piece, stop))
+        output = TextStream(self.piece, stop, cut_off=cut_off)
+        return Reply(validator.request(ids, sampling), TextStream(self.piece), output)
 
     def chat_reply(
         self, validator: RequestValidator, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
@@ -125,7 +128,9 @@ class TextProcessor:
             raise RequestError("allowed_tokens and ignore_eos cannot go with a schema; leave them out")
         request.grammar = prompt.masker(self._token_table)
         spell = template.spell if chat.callable or template.format.thinking else self.piece
-        output = TextStream(spell, stop, prompt.parser(), one_call=not chat.many_calls)
+        output = TextStream(
+            spell, stop, prompt.parser(), one_call=not chat.many_calls, cut_off=options.get("cut_off")
+        )
         return Reply(request, TextStream(self.piece), output)
 
     def decode(self, ids: list[int], *, special: bool) -> str:

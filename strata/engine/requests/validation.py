@@ -31,9 +31,10 @@ _Bias = Annotated[float, Meta(ge=-100, le=100)]
 _Stops = Annotated[list[Any], Meta(max_length=MAX_STOPS)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 # Options that hold other values. They are checked where they are used, so that a refusal names the part.
-_COMPOUND_OPTIONS = frozenset(
-    ["logit_bias", "stop", "allowed_tokens", "tools", "tool_names", "json_schema", "template_variables"]
-)
+_COMPOUND_OPTIONS = frozenset([
+    "logit_bias", "stop", "cut_off", "allowed_tokens",
+    "tools", "tool_names", "json_schema", "template_variables",
+])  # fmt: skip
 _DEFAULTS = {
     **asdict(SamplingDefaults()),
     "logit_bias": {},
@@ -216,6 +217,8 @@ class RequestValidator:
             )
         given = given_options(sampling, Sampling.__annotations__)
         options = self._defaults(thinks) | given
+        if "cut_off" in given and not callable(given["cut_off"]):
+            raise _check.refusal("cut_off", "a function", given["cut_off"])
         cap = options.get("max_tokens", self.max_context)
         # Some servers take 0 for no cap, so it must be plain that an empty reply is wanted.
         if cap == 0 and not (options["prompt_logprobs"] or given.get("cache_prompt")):
