@@ -19,13 +19,16 @@ os.environ.setdefault("STRATA_CACHE", str(Path(__file__).parent.parent / ".kerne
 def pytest_collection_modifyitems(items):
     """A whole model on an impersonated card needs a score of kernels, each taking seconds to build.
 
-    So do the many forms of the kernels for matrix engines and KV types.
+    So do the many forms of the kernels for matrix engines, KV types and weight types.
     """
     for item in items:
         runs_models = bool(
             {"engine", "experts", "images", "models", "references"} & {*item.path.parts[-3:-1]}
         )
-        if "sim:" in item.name and (runs_models or item.path.name.startswith(("test_xmx_", "test_kv_types"))):
+        has_many_forms = item.path.name.startswith(("test_xmx_", "test_kv_types")) or item.name.startswith(
+            "test_matmuls_at_awkward_sizes"
+        )
+        if "sim:" in item.name and (runs_models or has_many_forms):
             item.add_marker("long")
 
 

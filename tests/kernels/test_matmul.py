@@ -34,6 +34,7 @@ async def test_matmuls_at_awkward_sizes(rig, rng, name):
         assert error(y[:live], values[:live] @ meaning(data, name).T) < FLOAT32
 
 
+@pytest.mark.long
 @pytest.mark.skipif("cpu" not in DEVICES, reason="the CPU is not among the devices")
 @pytest.mark.parametrize("name", WEIGHT_TYPES)
 async def test_the_cpu_reads_weights_that_were_packed_for_a_card(tmp_path, rng, name):
