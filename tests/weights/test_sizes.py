@@ -33,9 +33,10 @@ def sizes(hub, tiny_gguf, monkeypatch, caplog):
 @pytest.mark.parametrize(
     ("downloaded", "vram", "ram", "size", "reason"),
     [
-        ([], 15, 28, "IQ2_XS", "39.2 GB of weights fit in the usable 15.0 GB of VRAM and 28.0 GB of RAM"),
+        ([], 15, 35, "IQ2_XS", "working memory fit in the usable 15.0 GB of VRAM and 35.0 GB of RAM"),
+        ([], 31, 27, "IQ3_XXS", "47.0 GB of weights and 10 GB of working memory fit"),
         ([], 10, 60, "IQ3_S", "the best size"),
-        ([], 0, 15, "Q2_0", "the smallest size, as even its 37.6 GB of weights exceed the usable 15.0 GB"),
+        ([], 0, 15, "Q2_0", "the smallest size, as even its 37.6 GB of weights and 10 GB of working memory"),
         (["IQ3_S"], 0, 15, "IQ3_S", "already downloaded"),
         (["UD-IQ4_XS"], 0, 99, "UD-IQ4_XS", "already downloaded"),
         (["Q2_0", "IQ3_S"], 20, 30, "Q2_0", "the best downloaded size"),

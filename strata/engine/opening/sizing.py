@@ -9,7 +9,7 @@ from strata._tasks import in_thread
 from strata.engine.workers.launcher import survey
 from strata.engine.workers.split import cards_for
 from strata.estimate.machines import NamedMachine
-from strata.weights.hub.published import SIZED_MODEL, WEIGHT_BYTES, best_size
+from strata.weights.hub.published import SIZED_MODEL, WEIGHT_BYTES, WORKING_BYTES, best_size, fits
 
 logger = logging.getLogger(__name__)
 
@@ -44,10 +44,12 @@ async def _choose(
     vram, ram = sum(machine.cards[place].free_bytes for place in set(used)), machine.ram_bytes
     size = best_size(comparable or WEIGHT_BYTES, vram + ram)
     kind = "downloaded size" if downloaded else "size"
-    weights = f"{WEIGHT_BYTES[size] / 1e9:.1f} GB of weights"
+    weights = (
+        f"{WEIGHT_BYTES[size] / 1e9:.1f} GB of weights and {WORKING_BYTES / 1e9:.0f} GB of working memory"
+    )
     memory = f"{ram / 1e9:.1f} GB of RAM"
     if vram:
         memory = f"{vram / 1e9:.1f} GB of VRAM and {memory}"
-    if WEIGHT_BYTES[size] <= vram + ram:
+    if fits(size, vram + ram):
         return size, f"the best {kind} whose {weights} fit in the usable {memory}"
     return size, f"the smallest {kind}, as even its {weights} exceed the usable {memory}"

@@ -31,6 +31,9 @@ DRAFT = "unsloth/Qwen3.8-Flash-Next-GGUF", "MTP/mtp-Qwen3.8-Flash-Next-shared-Q8
 # which stays on disk. Quality rises with them.
 SIZED_MODEL = "flash-next"
 WEIGHT_BYTES = {"Q2_0": 37.62e9, "IQ2_XS": 39.23e9, "IQ3_XXS": 47.04e9, "IQ3_S": 54.82e9}
+# What a plan needs beside them before no expert is on disk: the draft layer, a short context's KV cache and
+# one saved copy of it, and a prompt's buffers.
+WORKING_BYTES = 10e9
 
 
 def sizes_of(name: str) -> list[str]:
@@ -38,10 +41,15 @@ def sizes_of(name: str) -> list[str]:
     return list(MODELS[name])
 
 
+def fits(size: str, memory_bytes: int) -> bool:
+    """Says whether a size would run in so much VRAM and RAM with no expert on disk."""
+    return WEIGHT_BYTES[size] + WORKING_BYTES <= memory_bytes
+
+
 def best_size(sizes: Collection[str], memory_bytes: int) -> str:
     """Returns the best of `sizes` that fits, or else the smallest. Each is a key of WEIGHT_BYTES."""
     rising = sorted(sizes, key=WEIGHT_BYTES.__getitem__)
-    return next((size for size in reversed(rising) if WEIGHT_BYTES[size] <= memory_bytes), rising[0])
+    return next((size for size in reversed(rising) if fits(size, memory_bytes)), rising[0])
 
 
 def has_draft(model: str) -> bool:
