@@ -60,8 +60,8 @@ async def test_a_fault_without_descriptors_is_recovered_from_once_there_are_some
 
 
 async def test_a_reply_whose_parser_fails_fails_alone(tiny_gguf, workers, monkeypatch):
-    def stream_of(spell, stop=()):
-        return TextStream(broken if stop else spell, stop)
+    def stream_of(spell, stop=(), **options):
+        return TextStream(broken if stop else spell, stop, **options)
 
     monkeypatch.setattr("strata.engine.requests.text.TextStream", stream_of)
     async with Engine.open(tiny_gguf) as engine:
