@@ -114,8 +114,17 @@ def test_templates_render_as_in_transformers(llama_cpp_python, llama_cpp_source,
         for messages in (MESSAGES, MESSAGES[1:2])
         for tools in (None, [{"type": "function", "function": TOOL}])
     ]
+    # We take a block of thinking that opens an answer for its `reasoning_content`. The other templates do
+    # that themselves, or know of no thinking. SmolLM3's would show it as text, so it is given them apart.
+    apart = {"role": "assistant", "content": "Than what?", "reasoning_content": "Unfinished."}
+    theirs = [
+        case | {"conversation": [apart if each is MESSAGES[2] else each for each in case["conversation"]]}
+        if case["chat_template"] == others[TEMPLATES.index("HuggingFaceTB-SmolLM3-3B")]
+        else case
+        for case in cases
+    ]
     command = [llama_cpp_python, "-c", RENDER, real_checkpoint(name)]
-    result = subprocess.run(command, input=json.dumps(cases).encode(), stdout=subprocess.PIPE, check=True)
+    result = subprocess.run(command, input=json.dumps(theirs).encode(), stdout=subprocess.PIPE, check=True)
 
     for case, prompt in zip(cases, json.loads(result.stdout), strict=True):
         template = ChatTemplate(case["chat_template"] or model.text("tokenizer.chat_template"), tokenizer)
@@ -171,7 +180,8 @@ def test_qwen35_is_llama_cpp_s_after_nfc(llama_cpp, llama_cpp_source):
 )
 def test_llama_cpp_s_own_cases(llama_cpp, llama_cpp_source, name):
     path = llama_cpp_source / "models" / f"ggml-vocab-{name}.gguf"
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    separator = "\n__ggml_vocab_test__\n"
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator).split(separator)
     expected = [
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
     ]
