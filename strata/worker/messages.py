@@ -311,7 +311,6 @@ class Ready(msgspec.Struct, tag=True, frozen=True):
     memory: MemoryPlan
     pages: int  # in the KV cache's pool, which all sequences share. They hold at least one context
     chunks: ChunkCosts | None = None  # without them, chunks are as long as the prefill allows
-    runs_ahead: bool = False  # whether it makes use of a lease
     has_draft_layer: bool = False
     draft_vocabulary: int = 0  # the tokens of `Window.vocabulary`, if its draft layer takes one
     image_rows: int = 0  # the places that the memory for images' rows may have

@@ -62,7 +62,7 @@ class Script(msgspec.Struct, kw_only=True):
     prefill: int = 16  # likewise
     state_bytes: int = 0  # of a recurrent model's sequence
     lag: int = 0  # windows that a save outlasts its own by; with `stage`, in that stage alone
-    runs_ahead: bool = False  # it takes leases, as a card does
+    runs_ahead: bool = False  # it uses its leases; otherwise it ends each at its first step
     uses: list[float] | None = None  # of each expert, sent with every answer
     draft_layer: bool = False  # it claims to have one, which guesses nothing
     vram_bytes: int = 0  # of the machine, as is the RAM
@@ -286,7 +286,6 @@ async def serve(folder, connection):
         most_rss_bytes=script.most_rss_bytes,
         memory=memory,
         has_draft_layer=script.draft_layer,
-        runs_ahead=script.runs_ahead,
     )
     uses = script.uses and struct.pack(f"{len(script.uses)}f", *script.uses)
     channel.send(ready)
@@ -312,7 +311,8 @@ async def serve(folder, connection):
             channel.send(messages.Beat())
         await anyio.sleep(script.delay / (script.beats + 1))
         sampled = [choose_token(script, window, sample) for sample in window.samples]
-        step = step_after(window, sampled, []) if window.lease and not _is_recalled(channel) else None
+        goes_on = script.runs_ahead and window.lease and not _is_recalled(channel)
+        step = step_after(window, sampled, []) if goes_on else None
         leased = step and step.window
         output = messages.StepOutput(
             sampled,

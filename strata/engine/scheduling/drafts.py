@@ -17,6 +17,7 @@ _LOOKUP_ODDS = (0.25, 0.4, 0.5, 0.6, 0.75, 0.85, 0.95)  # for each of MATCH_LENG
 _LAYER_ODDS = (0.2, 0.35, 0.5, 0.7, 0.9)  # for each fifth of the draft layer's own probability
 _MEMORY = 32  # the odds of a kind are a moving average over about so many guesses
 _PROBE_TOKENS = 32  # between the guesses of a draft layer that does not pay
+_WORTH_A_RECALL = 1.01  # the gain in speed. For less, the depth would swing with every wrong guess
 _SURE = 0.85  # beside a repeat with these odds, the draft layer rests
 
 
@@ -104,6 +105,13 @@ class Drafts:
         if self.overlaps and company == 1 and (drafts := self._overlap_drafts()):
             return 2 * drafts + 1  # for two windows, and the token between them
         return max(range(min(self._most, spare // company) + 1), key=lambda depth: self._rate(depth, company))
+
+    def wants_more(self, request: RequestState, company: int, spare: int, ahead: int) -> bool:
+        """Says whether more guesses than a lease's `ahead` would pay for recalling it."""
+        depth = self.depth(request, company, spare)
+        if depth <= ahead or not ahead:
+            return depth > ahead
+        return not self.overlaps and self._rate(depth, company) > _WORTH_A_RECALL * self._rate(ahead, company)
 
     def is_probe_due(self, request: RequestState) -> bool:
         """Says whether a draft layer that does not pay is to be tried in the request's next step."""

@@ -11,6 +11,7 @@ from strata.worker.messages import MAX_DECODE_ROWS, Lease, Window
 _MOST_TOKENS = 512  # of a request, whose pages are set aside
 _GUESSING_STEPS = 32  # after which the draft layer's terms are set anew, by what has been learned
 _UNSURE_TOKENS = 32  # of a repeat that is likely to break off
+_DEARER_ROWS = 0.1  # of a plain step. The first steps with misses raise a row's cost by more than this
 
 
 def grant(requests: Sequence[RequestState], cache: CacheManager, drafts: Drafts) -> Lease | None:
@@ -46,8 +47,11 @@ def end(lease: Lease, requests: Sequence[RequestState], cache: CacheManager) -> 
 
 
 def has_better_terms(step: Window, requests: Sequence[RequestState], drafts: Drafts) -> bool:
-    """Says whether the engine knows of a repeat, or of a use for the draft layer, that a step lacks."""
+    """Says whether the engine has news for a step: a repeat, a use for more guesses, or dearer rows."""
     assert step.lease
+    is_drafting = any(segment.drafted for segment in step.segments)
+    if is_drafting and drafts.costs.row_cost > step.lease.policy.row_cost + _DEARER_ROWS:
+        return True
     company = len(requests)
     spare = MAX_DECODE_ROWS - company
     chosen = drafts.choose(requests, [spare] * company, company, spare)
@@ -55,7 +59,7 @@ def has_better_terms(step: Window, requests: Sequence[RequestState], drafts: Dra
         repeat = request.chains[0] if request.chains else []
         if len(own) > segment.drafted and own == [guess.token for guess in repeat[: len(own)]]:
             return True
-        if not ahead and drafts.depth(request, company, spare):
+        if drafts.wants_more(request, company, spare, ahead):
             return True
     return False
 

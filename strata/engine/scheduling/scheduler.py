@@ -332,7 +332,7 @@ class Scheduler:
 
         lease = None
         is_current = all(request.scheduled + 1 == len(request.tokens) for request in requests)
-        if self.ready.runs_ahead and is_current and self._is_steady(requests):
+        if is_current and self._is_steady(requests):
             lease = leasing.grant(requests, self.cache, self._drafts)
 
         segments, samples, rows = [], [], 0

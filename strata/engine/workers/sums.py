@@ -71,7 +71,6 @@ def sum_ready(parts: Sequence[Ready]) -> Ready:
         pages=min(part.pages for part in parts),  # a page is the same page in every stage
         chunks=reduce(ChunkCosts.plus, costs) if costs else None,
         image_rows=sum(part.image_rows for part in parts),
-        runs_ahead=all(part.runs_ahead for part in parts),
         layout=" ".join(part.layout for part in parts),
         records=[record for part in parts for record in part.records],
         places=b"".join(part.places for part in parts),

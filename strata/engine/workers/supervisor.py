@@ -59,7 +59,7 @@ class Supervisor:
         launcher.on_disturbed_files = self._drop_computed
         self._learner = learner
         # A provisional step needs a sequence to spare, in which to keep the state from before it.
-        overlaps = ready.runs_ahead and len(ready.records) > 1 and options.parallel > 1
+        overlaps = len(ready.records) > 1 and options.parallel > 1
         self._drafts = Drafts(
             options.spec, options.spec_min_p, has_layer=ready.has_draft_layer, overlaps=overlaps
         )

@@ -111,7 +111,6 @@ class Runner:
             memory=memory_plan(plan, launch, budget),
             pages=plan.programs.caches.config.pages,
             chunks=replace(plan.chunk_costs(kernels.target), as_asked=not launch.choices.auto_prefill),
-            runs_ahead=self.on_card,
             places=store.letters[: self._experts],
             has_draft_layer=model.draft is not None,
             draft_vocabulary=model.draft.shortlist.size if model.draft and model.draft.shortlist else 0,

@@ -183,13 +183,15 @@ class Device:
 class Bench:
     """Moves windows through `stages` as the pipeline does. A row takes `row_seconds` more than a second.
 
-    The device uses all of a lease that it can, and sees a recall when its present step ends.
+    With `runs_ahead` the device uses all of a lease that it can, and sees a recall when its present step
+    ends. Otherwise it ends each lease at its first step, so that the scheduler plans every window.
     """
 
     def __init__(
         self, *, prefill=50, pages=16, parallel=4, units=0, state_units=0, slots=8, spec=0, stages=1, **fields
     ):
         lag, intervals = fields.pop("lag", 0), fields.pop("save_intervals", SaveIntervals())
+        self._runs_ahead = fields.pop("runs_ahead", False)
         self.cache = PrefixCache(units, state_units, slots) if units else None
         drafts = Drafts(spec, has_layer=fields.get("has_draft_layer", False), overlaps=stages > 1)
         self.scheduler = Scheduler(
@@ -227,9 +229,8 @@ class Bench:
     def receive(self):
         if window := self.flights[0]:
             output = self.device.run(window)
-            following = (
-                None if self.scheduler.wants_recall else step_after(window, output.sampled, output.guesses)
-            )
+            goes_on = self._runs_ahead and not self.scheduler.wants_recall
+            following = step_after(window, output.sampled, output.guesses) if goes_on else None
             self._leased = following and following.window
             seconds = 1 + self.row_seconds * sum(len(segment.tokens) for segment in window.segments)
             steps = self.scheduler.record(window, announcing(output, self._leased, seconds), seconds)

@@ -20,10 +20,10 @@ def noise(count, seed=0):
     return random.Random(seed).choices(range(1, 13), k=count)
 
 
-def decode(text, drafts, row_cost=lambda at: 0.1, layer_is_right=None, misses=0.0, leases=None, **fields):
+def decode(text, drafts, row_cost=lambda at: 0.1, layer_is_right=None, misses=0.0, leases=None):
     """Each decode window's segment and seconds. `leases` gets the positions that waited for the engine."""
     leases = [] if leases is None else leases
-    scheduler, steps = Scheduler(ready(8, 200, **fields), 1, drafts), []
+    scheduler, steps = Scheduler(ready(8, 200), 1, drafts), []
     scheduler.submit(writer := request(text[:1], len(text) - 1))
     while window := scheduler.plan():
         while window:
@@ -57,10 +57,9 @@ def test_repeated_text_fills_the_window_up_to_its_width(spec):
     assert width(steps, 100, 290) == max(len(segment.tokens) for segment, _ in steps) == max(spec, 1)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_the_window_narrows_while_drafts_are_wrong_and_widens_when_they_are_right(runs_ahead):
-    steps = decode(PASSAGE * 6 + noise(1000) + PASSAGE * 6, Drafts(8), lambda at: 0.2, runs_ahead=runs_ahead)
-    widest = 7.5 if runs_ahead else 8  # a lease that is recalled for a repeat runs one narrow step more
+def test_the_window_narrows_while_drafts_are_wrong_and_widens_when_they_are_right():
+    steps = decode(PASSAGE * 6 + noise(1000) + PASSAGE * 6, Drafts(8), lambda at: 0.2)
+    widest = 7.5  # a lease that is recalled for a repeat runs one narrow step more
     assert width(steps, 100, 290) >= widest
     assert width(steps, 600, 1300) < 1.1
     assert width(steps, 1350, 1590) >= widest
@@ -80,12 +79,9 @@ def test_the_window_narrows_while_rows_are_dear_and_widens_when_they_are_cheap()
     assert min(width(steps, 1000, 1500), width(steps, 4000, 4500)) > 2 * width(steps, 2500, 3000)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_draft_layer_rests_while_it_is_wrong_and_is_tried_again(runs_ahead):
+def test_a_draft_layer_rests_while_it_is_wrong_and_is_tried_again():
     drafts = Drafts(8, has_layer=True)
-    steps = decode(
-        list(range(1, 3000)), drafts, layer_is_right=lambda at: not 500 <= at < 1500, runs_ahead=runs_ahead
-    )
+    steps = decode(list(range(1, 3000)), drafts, layer_is_right=lambda at: not 500 <= at < 1500)
     assert min(width(steps, 200, 490), width(steps, 2500, 2990)) > 6
     assert width(steps, 1000, 1500) < 1.1
     assert mean(segment.ahead for segment, _ in steps if 1000 <= segment.start < 1500) < 0.2
@@ -95,8 +91,13 @@ def test_a_draft_layer_rests_while_it_is_wrong_and_is_tried_again(runs_ahead):
 def test_windows_with_drafts_seldom_wait_for_the_engine(has_layer):
     leases, text = [], list(range(1, 2000)) if has_layer else PASSAGE * 40
     drafts = Drafts(4, has_layer=has_layer)
-    steps = decode(text, drafts, layer_is_right=lambda at: at % 7, leases=leases, runs_ahead=True)
+    steps = decode(text, drafts, layer_is_right=lambda at: at % 7, leases=leases)
     assert width(steps, 200, 1900) > 3.9 and len(leases) < len(steps) / 20
+
+
+def test_a_draft_layer_that_proves_right_is_asked_for_more_before_its_lease_ends():
+    steps = decode(list(range(1, 400)), Drafts(8, has_layer=True), layer_is_right=lambda at: True)
+    assert steps[30][0].ahead > steps[5][0].ahead > 0
 
 
 def test_rows_are_dear_from_the_start_where_each_brings_its_own_misses():

@@ -3,6 +3,7 @@ from collections import Counter
 from itertools import groupby, pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from strata import BusyError, DeviceError
 from strata._options import MAX_WAITING
@@ -48,7 +49,7 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
     scheduler = Scheduler(ready(prefill=40, pages=2))
     scheduler.submit(request(range(64), max_tokens=3, mask=b"m"))
     windows, steps = run(scheduler)
-    assert windows == [
+    assert [replace(window, lease=None) for window in windows] == [
         Window(True, [Segment(0, 0, list(range(40)), 0, [0], [], list(range(40, 64)))], []),
         Window(
             True,
@@ -59,6 +60,7 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
             False,
             [Segment(0, 64, [99], 1, [1], list(range(57, 64)))],
             [SampleRequest(0, SAMPLER, mask=b"m")],
+            closing=True,  # its lease reaches the end
         ),
         Window(
             False,
