@@ -103,6 +103,23 @@ async def test_one_that_leaves_ram_is_found_again(model, files, monkeypatch, lac
 
 
 @pytest.mark.long
+async def test_one_that_is_still_being_written_is_waited_for_and_holds_up_no_other(model, monkeypatch):
+    may_write, write = threading.Event(), folder.Folder.write
+    monkeypatch.setattr(folder.Folder, "write", lambda *arguments: may_write.wait(30) and write(*arguments))
+    async with opened(model(FLASH), conversation_cache_slots=1) as engine:
+        try:
+            prompt = await first_turn(engine)
+            await first_turn(engine, OTHER)
+            await eventually(lambda: not engine.activity.context_share)
+            turn = asyncio.create_task(next_turn(engine, prompt))
+            await first_turn(engine, OTHER[::-1])
+            assert not turn.done()
+        finally:
+            may_write.set()
+        assert (await turn)[1] == len(TEXT) + 4
+
+
+@pytest.mark.long
 async def test_an_unload_writes_what_is_parked_and_keeps_it_in_ram_too(model, files):
     async with opened(model(FLASH), idle_unload=0.05) as engine:
         await first_turn(engine)
