@@ -41,6 +41,7 @@ from strata.worker.planning.budget import (
     most_rss_bytes,
     own_bytes,
     thin_reserve,
+    with_usual_cache,
 )
 from strata.worker.planning.context_length import PlannedModel, choose, memory_plan
 from strata.worker.planning.disk_relief import relieved
@@ -96,19 +97,24 @@ async def _serve(channel: WorkerChannel) -> None:
         own = own_bytes(
             outline.vocab_size, outline.description.ngrams is not None, beside_card=not target.cpu
         )
-        budget = find_budget(info, launch, ram, own)
+
+        def fit(launch: WorkerLaunch) -> tuple[PlannedModel, MemoryBudget]:
+            budget = find_budget(info, launch, ram, own)
+            try:
+                return choose(file, launch, target, budget, draft, mmproj), budget
+            except OptionError as error:
+                if smaller := with_usual_cache(info, launch, ram, own):
+                    return fit(smaller)
+                raise OptionError(f"{error}{limits_in_force(info, launch)}") from None
+
+        planned, budget = fit(launch)
         if budget.parking_bytes < (launch.choices.parking_bytes or 0):
             _log.warning(
-                "the conversation cache gets %d MiB, which is half of the RAM left",
+                "the conversation cache gets %d MiB, since the RAM left allows no more",
                 budget.parking_bytes >> 20,
             )
-        try:
-            planned = choose(file, launch, target, budget, draft, mmproj)
-            if modest := relieved(launch, planned, budget):
-                budget = find_budget(info, modest, ram, own)
-                planned = choose(file, modest, target, budget, draft, mmproj)
-        except OptionError as error:
-            raise OptionError(f"{error}{limits_in_force(info, launch)}") from None
+        if modest := relieved(launch, planned, budget):
+            planned, budget = fit(modest)
         return planned, budget, own
 
     if launch.machine:

@@ -69,12 +69,13 @@ def test_the_line_that_runs_once_on_an_a770_prints_its_ids(tmp_path, device):
 
 
 @needs_ram
-def test_the_line_for_two_b70s_keeps_every_expert_on_the_cards(tmp_path):
+@pytest.mark.parametrize("ram_mib", [32_000, 14_000], ids=["ample", "the conversation cache must yield"])
+def test_the_line_for_two_b70s_keeps_every_expert_on_the_cards(tmp_path, ram_mib):
     model, draft = tmp_path / "model.gguf", tmp_path / "draft.gguf"
     standin.write(model, mix="iq3_s", hollow=True)
     subprocess.run([sys.executable, "-m", "tools.bench.standin_draft", model, draft, "--hollow"], check=True)
     arguments = TWO_B70S.arguments(**files(tmp_path, model, draft, 512))
-    machine = ["--device", "sim:b70,sim:b70", "--ram-mib", 32_000]
+    machine = ["--device", "sim:b70,sim:b70", "--ram-mib", ram_mib]
     result = commands.run(commands.STRATA, *arguments, *machine, "--plan", env=TWO_B70S.environment())
     assert result.returncode == 0, result.stderr
     print(result.stdout)

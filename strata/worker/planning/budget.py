@@ -104,6 +104,17 @@ def find_budget(info: DeviceInfo, launch: WorkerLaunch, ram: Ram, own: int) -> M
     )
 
 
+def with_usual_cache(info: DeviceInfo, launch: WorkerLaunch, ram: Ram, own: int) -> WorkerLaunch | None:
+    """Returns the launch with the default's RAM for conversations, or None if it has no more than that."""
+    if launch.parked_bytes:  # conversations from before a restart lie in it
+        return None
+    given, usual = (
+        find_budget(info, each, ram, own).parking_bytes
+        for each in (launch, launch.choosing(parking_bytes=None))
+    )
+    return launch.choosing(parking_bytes=usual) if 0 < usual < given else None
+
+
 def crowding_bytes(info: DeviceInfo, launch: WorkerLaunch) -> int:
     """Returns what a plan leaves to other programs beyond the reserve, part of which is for them already.
 
