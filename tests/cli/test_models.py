@@ -99,6 +99,7 @@ async def test_conversations_count_and_go_with_their_model(strata, workers, kept
     assert not files(kept_conversations) and "hf:o/m" in strata("list")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("command", ["pull", "convert"])
 @pytest.mark.parametrize("was_there", [False, True])
 def test_a_checkpoint_stays_only_if_it_was_there_before(strata, hub, tmp_path, command, was_there):

@@ -167,6 +167,7 @@ async def test_routed_experts(rig, rng, names, rows, live, prompt, count):
     assert error(y[: live * chosen], expected) < (FLOAT32 if names[0] == "F16" else 2 * EIGHT_BITS)
 
 
+@pytest.mark.long
 @pytest.mark.skipif("cpu" not in DEVICES, reason="only the CPU has instruction sets")
 @pytest.mark.parametrize("name", WEIGHT_TYPES)
 async def test_every_instruction_set_gives_the_same_results(name, tmp_path, monkeypatch):
