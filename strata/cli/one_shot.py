@@ -89,7 +89,7 @@ def _words(text: str) -> Iterator[re.Match[str]]:
 
     A comma in quotes or among semicolons is kept in its word, so that a spreadsheet's decimal is refused.
     """
-    decimals = rf"(?:,{_PLAIN})*+" if ";" in text.strip(_SEPARATORS) else ""
+    decimals = rf"(?:,{_PLAIN})?" if ";" in text.strip(_SEPARATORS) else ""
     return re.finditer(rf'"[^"]+"|{_PLAIN}{decimals}', text)
 
 
