@@ -22,6 +22,10 @@ def schema_of(given: Any) -> Any:
         )
     except (TypeError, NameError) as error:
         raise RequestError(f"{given!r} has no JSON schema ({error}); give a schema instead") from None
+    # Decoding would drop other keys, and a model that may invent them can go on until it is cut short.
+    for each in schema, *schema.get("$defs", {}).values():
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
     # Chat templates look for the properties at the top.
     if name := schema.pop("$ref", "").removeprefix("#/$defs/"):
         schema = schema["$defs"][name] | schema

@@ -31,10 +31,18 @@ async def test_a_type_gives_its_schema_and_the_answer_has_that_type(tiny_gguf):
     async with Engine.open(tiny_gguf, device="cpu") as engine:
         for kind in Plain, Struct, Model:
             assert list(Tool(name="t", parameters=kind).parameters["properties"]) == ["size"]
-            banned = dict.fromkeys(b",", -100)  # noise would add properties for ever
-            reply = await engine.chat(HI, json_schema=kind, seed=1, max_tokens=60, logit_bias=banned)
+            more_keys = dict.fromkeys(b",", 100)
+            reply = await engine.chat(HI, json_schema=kind, seed=1, max_tokens=60, logit_bias=more_keys)
             assert isinstance(reply.parsed, kind), reply.text
         assert (await engine.chat(HI, json_schema=Plain, max_tokens=2)).parsed is None
+
+
+def test_a_nested_type_takes_no_other_keys_unless_it_keeps_them():
+    class Open(pydantic.BaseModel, extra="allow"):
+        inner: Model
+
+    schema = Tool(name="t", parameters=Open).parameters
+    assert (schema["additionalProperties"], schema["$defs"]["Model"]["additionalProperties"]) == (True, False)
 
 
 async def test_a_reply_s_message_goes_back_into_the_history(tmp_path, monkeypatch):
