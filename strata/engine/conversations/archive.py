@@ -55,7 +55,6 @@ class Archive:
         self._layout = layout
         self._on_room = on_room
         self._jobs: set[asyncio.Task[None]] = set()
-        self._leaving: dict[asyncio.Task[None], CacheEntry] = {}  # the jobs that write, and what
         self._writing, self._reading = anyio.Lock(), anyio.Lock()  # a job waits for those before it
         self._has_stalled = False  # if so, the disk is left alone from then on
         self._complaints: set[str] = set()
@@ -68,9 +67,7 @@ class Archive:
     def keep(self, entry: CacheEntry) -> None:
         """Starts to write a conversation, if it is worth that. Its memory is held meanwhile."""
         if self.wants(entry.tokens):
-            job = self._start(self._write(held := self._cache.hold(entry), self._model()))
-            self._leaving[job] = held
-            job.add_done_callback(self._leaving.pop)
+            self._start(self._write(self._cache.hold(entry), self._model()))
 
     def keep_all(self) -> None:
         """Starts to write all that the cache has, the most recently used first."""
@@ -82,10 +79,9 @@ class Archive:
         if not request.cache_prompt or request.score_prompt or not self._takes_jobs:
             return
         most = len(request.prompt) - 1  # the last token is needed for its logits
-        worthwhile = self._cache.reusable(request.tokens, most, request.cache_salt) + LEAST_TOKENS
-        if most < worthwhile:
+        self._cache.retain(request.tokens, most, request.cache_salt, LEAST_TOKENS)
+        if most - self._cache.reusable(request.tokens, most, request.cache_salt) < LEAST_TOKENS:
             return
-        await self._await_writes(request, worthwhile)
         with move_on_after(_LOOK_SECONDS) as looking:
             found = await in_thread(
                 partial(self._find, request.tokens, most, request.cache_salt, self._model())
@@ -106,17 +102,6 @@ class Archive:
             for job in self._jobs:
                 job.cancel()
             self._memory = None
-
-    async def _await_writes(self, request: RequestState, least: int) -> None:
-        """Waits for conversations on their way to the disk that have `least` tokens of a request's prompt."""
-        jobs = [
-            job
-            for job, held in self._leaving.items()
-            if held.salt == request.cache_salt and held.tokens.shared(request.tokens) >= least
-        ]
-        if jobs:
-            with move_on_after(DISK_SECONDS):
-                await asyncio.wait(jobs)
 
     @property
     def _takes_jobs(self) -> bool:

@@ -194,6 +194,17 @@ class PrefixCache:
         self._open.append(self._held.pop())
         self.close(entry)
 
+    def retain(self, prompt: Tokens, most: int, salt: bytes, least: int) -> None:
+        """Parks again a conversation that is leaving, if it has `least` more of a prompt than any that stays.
+
+        Otherwise it might be let go before the prompt's request is admitted.
+        """
+        best, length = self._longest(prompt, most, salt)
+        if best and best in self._held:
+            staying = (each for each in (*self._open, *self.parked) if each.salt == salt)
+            if length - max((self._reusable(each, prompt, most) for each in staying), default=0) >= least:
+                self.park(best, best.tokens)
+
     def let_go(self, held: CacheEntry) -> None:
         self._held.remove(held)
         held.tokens = Tokens()

@@ -103,20 +103,23 @@ async def test_one_that_leaves_ram_is_found_again(model, files, monkeypatch, lac
 
 
 @pytest.mark.long
-async def test_one_that_is_still_being_written_is_waited_for_and_holds_up_no_other(model, monkeypatch):
-    may_write, write = threading.Event(), folder.Folder.write
+async def test_one_whose_write_ends_just_before_its_next_turn_is_admitted_is_found(model, monkeypatch):
+    may_write, write, recall = threading.Event(), folder.Folder.write, archive.Archive.recall
+    written, let_go = asyncio.Event(), PrefixCache.let_go
+
+    async def recall_and_end_the_write(self, request):
+        await recall(self, request)
+        may_write.set()
+        await asyncio.wait_for(written.wait(), 30)
+
     monkeypatch.setattr(folder.Folder, "write", lambda *arguments: may_write.wait(30) and write(*arguments))
+    monkeypatch.setattr(PrefixCache, "let_go", lambda *arguments: let_go(*arguments) or written.set())
     async with opened(model(FLASH), conversation_cache_slots=1) as engine:
-        try:
-            prompt = await first_turn(engine)
-            await first_turn(engine, OTHER)
-            await eventually(lambda: not engine.activity.context_share)
-            turn = asyncio.create_task(next_turn(engine, prompt))
-            await first_turn(engine, OTHER[::-1])
-            assert not turn.done()
-        finally:
-            may_write.set()
-        assert (await turn)[1] == len(TEXT) + 4
+        prompt = await first_turn(engine)
+        await first_turn(engine, OTHER)
+        await eventually(lambda: not engine.activity.context_share)
+        monkeypatch.setattr(archive.Archive, "recall", recall_and_end_the_write)
+        assert (await next_turn(engine, prompt))[1] == len(TEXT) + 4
 
 
 @pytest.mark.long
