@@ -199,11 +199,11 @@ class PrefixCache:
 
         Otherwise it might be let go before the prompt's request is admitted.
         """
-        best, length = self._longest(prompt, most, salt)
-        if best and best in self._held:
-            staying = (each for each in (*self._open, *self.parked) if each.salt == salt)
-            if length - max((self._reusable(each, prompt, most) for each in staying), default=0) >= least:
-                self.park(best, best.tokens)
+        leaving, length = self._longest_among(self._held, prompt, most, salt)
+        if leaving and length >= least:
+            _, staying = self._longest_among([*self._open, *self.parked], prompt, most, salt)
+            if length - staying >= least:
+                self.park(leaving, leaving.tokens)
 
     def let_go(self, held: CacheEntry) -> None:
         self._held.remove(held)
@@ -233,10 +233,12 @@ class PrefixCache:
 
     def _longest(self, prompt: Tokens, most: int, salt: bytes) -> tuple[CacheEntry | None, int]:
         """Returns the entry that can restore the most of a prompt, and how much."""
-        candidates = (
-            each for each in (*self._open, *reversed(self.parked), *self._held) if each.salt == salt
-        )
-        found = ((each, self._reusable(each, prompt, most)) for each in candidates)
+        return self._longest_among([*self._open, *reversed(self.parked), *self._held], prompt, most, salt)
+
+    def _longest_among(
+        self, entries: list[CacheEntry], prompt: Tokens, most: int, salt: bytes
+    ) -> tuple[CacheEntry | None, int]:
+        found = ((each, self._reusable(each, prompt, most)) for each in entries if each.salt == salt)
         return max(found, key=lambda pair: pair[1], default=(None, 0))
 
     def _reusable(self, entry: CacheEntry, prompt: Tokens, most: int) -> int:

@@ -49,6 +49,7 @@ def test_a_prompt_is_read_in_chunks_and_then_decoded_a_token_at_a_time():
     scheduler = Scheduler(ready(prefill=40, pages=2))
     scheduler.submit(request(range(64), max_tokens=3, mask=b"m"))
     windows, steps = run(scheduler)
+    assert [window.lease and window.lease.ends for window in windows] == [None, None, [66], None]
     assert [replace(window, lease=None) for window in windows] == [
         Window(True, [Segment(0, 0, list(range(40)), 0, [0], [], list(range(40, 64)))], []),
         Window(

@@ -37,6 +37,7 @@ async def test_a_fault_in_one_stage_rolls_all_back(tiny_gguf, workers, incidents
     assert [each.segments for each in first] == [each.segments for each in last]
     assert [token for each in first for token in each.segments[0].tokens] == prompt + COUNT[:7]
     assert not any(each.samples or each.lease for each in first)
+    assert not any(each.lease for each in last if each.prompt) and any(each.lease for each in last)
     (report,) = incidents()
     assert report["message"].startswith(f"layers {stage} to {stage}: window {window + 1}, ")
     assert report["layer"] == stage
