@@ -24,6 +24,7 @@
 #define LOCAL_CODEBOOKS 1
 #define CODEBOOK_SPACE local
 #define PERMUTES_BYTES 0
+#define UNGROUPED_SPARSENESS 0  // never: to read a shared expert twice costs more than a launch
 
 uint __attribute__((overloadable, convergent)) intel_sub_group_shuffle_xor(uint value, uint mask);
 uint __attribute__((overloadable, convergent)) intel_sub_group_block_read(global const uint *words);

@@ -11,6 +11,7 @@
 #define LOCAL_CODEBOOKS 0
 #define CODEBOOK_SPACE constant
 #define PERMUTES_BYTES 0  // of a scalar
+#define UNGROUPED_SPARSENESS 0  // never
 #define allow_registers(count)
 
 // A specialisation constant. The driver defines this function when it compiles the module.

@@ -19,6 +19,9 @@
 #define LOCAL_CODEBOOKS 0
 #define CODEBOOK_SPACE global
 #define PERMUTES_BYTES 1
+// A decode window's pairs are not grouped by expert if there are so many experts for each pair. Few then share
+// one, and an H200 reads those twice sooner than it launches `group`.
+#define UNGROUPED_SPARSENESS 4
 
 // Left alone, the compiler saves registers by waiting for one load before it starts the next.
 // tools/kernels/build_kernels.py turns this into the kernel's allowance.

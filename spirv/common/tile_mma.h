@@ -1,6 +1,8 @@
 // Tiles on NVIDIA's tensor cores: two mma.m16n8k16 side by side.
 #pragma once
 
+#define READS_INTERLEAVED 0  // a matmul takes plain rows through local memory
+
 // Eight rows fill the banks once. The padding does the same for a work-group that writes along rows.
 typedef struct {
     uint4 eights[2][SIDE + 2];

@@ -4,6 +4,7 @@
 #pragma once
 
 #define LANES_HOLD_COLUMNS
+#define READS_INTERLEAVED 1  // a matmul loads its left operands from global memory: see interleaved.h
 #define BANDS (SIDE / SUB_GROUP)  // of columns
 
 #if SUB_GROUP == 8

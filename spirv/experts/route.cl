@@ -126,3 +126,5 @@ WG_KERNEL void group(global Job *jobs, global uint *first_groups, global const u
         }
     }
 }
+
+EXPORT(UNGROUPED_SPARSENESS)

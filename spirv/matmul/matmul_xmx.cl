@@ -136,3 +136,5 @@ WG_KERNEL void matmul(global float *restrict floats, global ushort *restrict hal
 }
 
 EXPORT(ROWS)
+
+EXPORT(READS_INTERLEAVED)

@@ -96,7 +96,7 @@ class ProgramBuilder:
     @property
     def interleaves(self) -> bool:
         """Whether its matmuls read their input in the interleaved form."""
-        return self.on_matrix_engines and not self.target.mma
+        return self.on_matrix_engines and bool(self.target.exported("matmul_xmx", "READS_INTERLEAVED"))
 
     def for_experts(self) -> "ProgramBuilder":
         """Returns a builder of the same program, with the arithmetic of its routed experts."""

@@ -57,7 +57,7 @@ class Target:
     xmx: int = 0  # the sub-group width of the modules for its matrix engines, if it has any
     distrusted: frozenset[str] = frozenset()  # fast sources whose kernels failed their self-test on it
     card: "Target | None" = None  # for a CPU that helps one: weights lie as there, and give the same bits
-    mma: bool = False  # its matrix engines are NVIDIA's, whose matmul reads plain rows, not interleaved ones
+    ptx: bool = False  # it runs modules that were built with NVIDIA's target headers
 
     @property
     def cpu(self) -> bool:
@@ -98,8 +98,9 @@ class Target:
         return _checked_kernel(source, built_for, name, weights, **constants)
 
     def exported(self, source: str, name: str) -> int:
-        """Returns the value that a macro has in a plain source, as it is built for this device."""
-        return MANIFEST.sources[source].targets[self.shape].sizes[name]
+        """Returns the value that a macro has in a source, as it is built for this device."""
+        module = MANIFEST.sources[source].targets[self._built_for(source) or self.shape]
+        return module.ptx_sizes[name] if self.ptx and name in module.ptx_sizes else module.sizes[name]
 
     def _built_for(self, source: str) -> str | None:
         """Returns which of a source's targets this device runs, if any."""

@@ -28,7 +28,7 @@ def read_built(module: str) -> bytes:
 def target_of(info: DeviceInfo) -> Target:
     """Describes a device for the choice of kernels."""
     xmx = (8 if 8 in info.sub_group_sizes else 16) if info.matrix_engines else 0
-    return Target(info.kind, info.compute_units, xmx, mma=bool(xmx) and xmx not in info.sub_group_sizes)
+    return Target(info.kind, info.compute_units, xmx, ptx=bool(xmx) and xmx not in info.sub_group_sizes)
 
 
 class Kernels:

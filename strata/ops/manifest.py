@@ -65,6 +65,7 @@ class ModuleInterface(msgspec.Struct, frozen=True):
     constants: tuple[str, ...]  # the names of specialisation constants 0, 1 and so on
     sizes: dict[str, int]  # the macros that it marks with EXPORT
     kernels: dict[str, KernelInterface]
+    ptx_sizes: dict[str, int] = {}  # those of `sizes` that NVIDIA's target headers set otherwise
 
 
 class KernelSource(msgspec.Struct, frozen=True):

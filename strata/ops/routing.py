@@ -10,8 +10,6 @@ from strata.ops.program import Region
 from strata.ops.rowwise import Gating, as_input
 from strata.ops.weights import Experts, Matrix, Vector
 
-_SPARSENESS = 4  # experts for each pair of a window, from which few pairs share one
-
 
 @dataclass(frozen=True)
 class Scoring:
@@ -125,12 +123,9 @@ def through_experts(
 
 
 def _grouping_pays(builder: ProgramBuilder, experts: int, chosen: int) -> bool:
-    """Whether reading a shared expert once saves more than the launch that groups the pairs costs.
-
-    On an Arc or a CPU it does. An H200 reads the few experts that a window's rows share sooner than that.
-    """
-    is_sparse = _SPARSENESS * builder.rows * chosen <= experts
-    return builder.prompt or builder.short or not (builder.target.mma and is_sparse)
+    """Whether reading a shared expert once saves more than the launch that groups the pairs costs."""
+    sparseness = builder.target.exported("route", "UNGROUPED_SPARSENESS")
+    return builder.prompt or builder.short or not 0 < sparseness * builder.rows * chosen <= experts
 
 
 def _choose(

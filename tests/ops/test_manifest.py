@@ -77,6 +77,15 @@ def test_the_engine_plans_with_the_kernels_page_and_decode_window():
     assert (messages.PAGE_TOKENS, messages.MAX_DECODE_ROWS) == (records.PAGE, records.JOB_ROWS)
 
 
+def test_nvidias_choices_come_from_its_target_headers():
+    arc, nvidia = Target("gpu", 32, 16), Target("gpu", 132, 16, ptx=True)
+    for source, name in ("route", "UNGROUPED_SPARSENESS"), ("matmul_xmx", "READS_INTERLEAVED"):
+        assert arc.exported(source, name) != nvidia.exported(source, name)
+        setters = [path for path in build_kernels.SOURCES.glob("*/*") if path.suffix in (".h", ".cl")]
+        setters = [path.name for path in setters if f"#define {name} " in path.read_text()]
+        assert setters and all(each.startswith(("target_", "tile_")) for each in setters)
+
+
 def test_a_manifest_of_another_version_is_refused():
     with pytest.raises(RuntimeError, match=r"version 2.*make kernels"):
         parse_manifest(b'{"version": 2}')

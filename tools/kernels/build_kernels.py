@@ -44,6 +44,7 @@ _TO_SPIRV = (
     "+SPV_INTEL_unstructured_loop_controls -o -",
 )
 _TARGETS = {"cpu": "-DCPU", "gpu": "-DARC", "xmx8": "-DARC -DSUB_GROUP=8", "xmx16": "-DARC", "emulation": ""}
+_PTX_TARGETS = ("gpu", "xmx16")  # the modules that have a twin with NVIDIA's own target headers
 _NVPTX = "-target nvptx64-nvidia-nvcl -march=sm_80 -S -Xclang -target-feature -Xclang +ptx70"
 _TO_PTX = (
     f"-DPTX {_NVPTX} -emit-llvm -Xclang -disable-llvm-passes "
@@ -139,9 +140,14 @@ class Module:
         macros = self._compile(f"{flags} -E -dM").decode()
         described = self._compile(f"{flags} {interfaces.FLAGS}").decode()
         try:
-            return interfaces.read(macros, described, self.source.indirect)
+            interface = interfaces.read(macros, described, self.source.indirect)
         except ValueError as error:
             sys.exit(f"{self.name}: {error}")
+        if self.target in _PTX_TARGETS:
+            sizes = interfaces.sizes(self._compile(f"{_TO_PTX[0]} {interfaces.EXPORT_FLAG}").decode())
+            if own := {name: size for name, size in sizes.items() if size != interface["sizes"].get(name)}:
+                interface["ptx_sizes"] = own
+        return interface
 
     def ptx(self) -> bytes:
         """Compiles the module for NVIDIA, with the branches that suit it."""
@@ -306,7 +312,7 @@ def _build(pool: ThreadPoolExecutor) -> None:
 
 
 def _build_twins(pool: ThreadPoolExecutor, *, as_arc: bool) -> None:
-    targets = ("gpu", "xmx8", "xmx16") if as_arc else ("gpu", "xmx16")
+    targets = ("gpu", "xmx8", "xmx16") if as_arc else _PTX_TARGETS
     every = [Twin(module, as_arc) for module in modules() if module.target in targets]
     for orphan in set((ARC_TWINS if as_arc else BUILT).glob("*.ptx")) - {twin.path for twin in every}:
         orphan.unlink()

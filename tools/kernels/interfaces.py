@@ -6,10 +6,8 @@ from typing import Any
 
 # With these, clang prints the layout of each struct, and then LLVM IR that names the kernels' arguments
 # and has a variable for each EXPORT.
-FLAGS = (
-    "-S -cl-kernel-arg-info -Xclang -fdump-record-layouts "
-    "-DEXPORT(name)=__constant/**/ulong/**/exported_##name=(name);"
-)
+EXPORT_FLAG = "-DEXPORT(name)=__constant/**/ulong/**/exported_##name=(name);"
+FLAGS = f"-S -cl-kernel-arg-info -Xclang -fdump-record-layouts {EXPORT_FLAG}"
 
 _FIRST_DRIVER_CONSTANT = 100  # ids from here on are set by the driver, as ISA is in target_cpu.h
 _SHARED_STRUCTS = ("Row", "Job", "Scored", "Pick", "Choice", "Chain")  # those that the host lays out or reads
@@ -26,16 +24,21 @@ def read(macros: str, described: str, indirect: Sequence[str]) -> dict[str, Any]
     ids = {int(number): name for name, number in declared if int(number) < _FIRST_DRIVER_CONSTANT}
     if sorted(ids) != list(range(len(ids))):
         raise ValueError(f"its specialisation constants must count up from 0, and are {sorted(ids)}")
-    sizes = re.findall(r"^@exported_(\w+) =.* constant i64 (\d+)", described, re.M)
     kernels = _kernels(described, indirect)
     if unknown := set(indirect) - kernels.keys():
         raise ValueError(f"sources.toml calls {', '.join(unknown)} indirect, and it has no such kernel")
     return {
         "constants": [ids[number] for number in sorted(ids)],
-        "sizes": {name: int(value) for name, value in sorted(sizes)},
+        "sizes": sizes(described),
         "kernels": kernels,
         "structs": _structs(described),
     }
+
+
+def sizes(described: str) -> dict[str, int]:
+    """Returns the value of each macro that a module marks with EXPORT."""
+    found = re.findall(r"^@exported_(\w+) =.* constant i64 (\d+)", described, re.M)
+    return {name: int(value) for name, value in sorted(found)}
 
 
 def _kernels(ir: str, indirect: Sequence[str]) -> dict[str, Any]:
