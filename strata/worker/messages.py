@@ -129,8 +129,8 @@ class Transfer(msgspec.Struct, array_like=True, frozen=True):
     pages: list[int]
     page_units: list[int]  # one for each of `pages`
     state_units: list[int]  # for its recurrent state, if the model has one. Their count fixes a unit's size
-    # A sequence in which the state lies until the transfer ends. A save copies it there and takes its time,
-    # and a restore, for which that is `sequence` itself, has no state to bring.
+    # A sequence in which the state lies until the transfer ends, or a window uses that sequence. A save
+    # copies it there and takes its time, and a restore, for which that is `sequence`, has no state to bring.
     state_in: int | None = None
 
 

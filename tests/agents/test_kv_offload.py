@@ -14,7 +14,7 @@ from strata.engine.scheduling.request_state import RequestState
 from strata.engine.scheduling.scheduler import Scheduler
 from strata.linux.memory import memfd_create
 from strata.worker.execution.kv_offload import KvOffload
-from strata.worker.messages import Sampler
+from strata.worker.messages import Sampler, Window
 from tests.support.local_runner import local_runner
 
 pytestmark = pytest.mark.long
@@ -41,6 +41,13 @@ class Rig:
             for step in self.scheduler.record(window, await self.local.pick(window)):
                 choices += step.generated
         return choices
+
+    async def lose_saves(self):
+        """As a fault does. The worker stays, so what it has begun is left to end unheard."""
+        while self.local.runner._kv_offload.saving:
+            await self.local.pick(Window(False, [], []))
+        self.scheduler.rewind()
+        self.scheduler.attach(self.scheduler.ready)
 
 
 @pytest.fixture
@@ -82,6 +89,30 @@ async def test_decode_goes_on_beside_a_save_which_still_holds_the_earlier_state(
             edited = at.submit([*PROMPT, 100 + (request.output[0] == 100)], 3)
             answers.append(await at.run())
             assert edited.cached == len(PROMPT)
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+async def test_a_next_turn_goes_on_beside_the_last_save_and_gets_the_same_bits(rig, is_lost):
+    """The save is of the state from before that turn. If a fault loses it, the turn still has those bits."""
+    answers = []
+    for behind in (True, False):
+        async with rig(behind=behind) as at:
+            first = at.submit(PROMPT, 12)
+            await at.run(until=lambda: first.ended and behind)  # noqa: B023
+            history = [*PROMPT, *first.output]
+            second = at.submit([*history, *PROMPT[:40]], 4)
+            choices = await at.run(until=lambda: second.output)  # noqa: B023
+            saved = len(at.scheduler.cache.entry_of(second).tokens)
+            assert (second.cached, saved < second.cached) == (len(history) - 1, behind)
+            if is_lost and behind:
+                await at.lose_saves()
+            choices += await at.run()
+            if not is_lost:
+                other = at.submit([*history, *PROMPT[50:90]], 4)
+                choices += await at.run()
+                assert other.cached == second.cached
+            answers.append(choices)
     assert answers[0] == answers[1]
 
 

@@ -30,13 +30,16 @@ class Admission:
     def may_admit(self) -> bool:
         """Whether it is worth trying to admit the first waiting request.
 
-        That waits for a preemption to end, and for the last save of a conversation that it continues.
+        That waits for a preemption to end, and for the last save of a text of which it shares only a part.
         """
-        if not self.waiting or self.waiting[0] is self._refused or not self._cache.sequences.has_free:
+        if not self.waiting or (request := self.waiting[0]) is self._refused:
             return False
-        return not any(
-            other.phase is RequestPhase.PREEMPTING
-            or (other.phase is RequestPhase.FINISHING and self._cache.would_gain(self.waiting[0], other))
+        if any(other.phase is RequestPhase.PREEMPTING for other in self.admitted):
+            return False
+        if self._turn_before(request):
+            return True
+        return self._cache.sequences.has_free and not any(
+            other.phase is RequestPhase.FINISHING and self._cache.would_gain(request, other)
             for other in self.admitted
         )
 
@@ -106,9 +109,20 @@ class Admission:
             if self._cache.save(request) and not self._is_busy(request):
                 self._release(request)
 
+    def _turn_before(self, request: RequestState) -> RequestState | None:
+        """Returns an ended request whose place on the device a waiting one can take over."""
+        ended = (other for other in self.admitted if other.phase is RequestPhase.FINISHING)
+        return next((other for other in ended if self._cache.can_take_over(request, other)), None)
+
     def _try_to_admit(self, request: RequestState) -> None:
-        self._cache.open_entry(request)
-        position = self._cache.allocate(request)
+        position: int | None
+        if earlier := self._turn_before(request):
+            position = self._cache.take_over(request, earlier)
+            self.admitted.remove(earlier)
+            earlier.move_to(RequestPhase.FINISHED)
+        else:
+            self._cache.open_entry(request)
+            position = self._cache.allocate(request)
         if position is None:
             self._refused = request
         else:

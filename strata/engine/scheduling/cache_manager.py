@@ -258,17 +258,54 @@ class CacheManager:
         """
         if not self.prefix_cache or not request.cache_prompt or request in self._entries:
             return
-        length, turns = len(request.prompt), request.turns
-        # A template's opening of the answer may not come back with the next turn.
-        replaced_at = max(turns[-1], length - LEAST_TOKENS) if turns else length
-        most = 0 if request.score_prompt else length - 1  # the last token is needed for its logits
-        entry = self.prefix_cache.open(request.tokens, replaced_at, most, request.cache_salt)
-        self._entries[request] = entry
+        entry = self.prefix_cache.open(
+            request.tokens, _replaced_at(request), _most_cached(request), request.cache_salt
+        )
         request.credit_cached(len(entry.tokens))
-        self.prefix_cache.expect(entry, length)
+        self._give_entry(request, entry)
+
+    def can_take_over(self, request: RequestState, earlier: RequestState) -> bool:
+        """Says whether a new request's best start is all that an ended one still has on the device."""
+        entry, end = self._entries.get(earlier), earlier.scheduled
+        if not self.prefix_cache or entry is None or earlier.steps_in_flight or request in self._entries:
+            return False
+        most, lacking = _most_cached(request), pages_for(len(request.tokens)) - len(self.pages_of(earlier))
+        return (
+            request.cache_prompt
+            and request.cache_salt == entry.salt
+            and LEAST_TOKENS <= end <= min(most, request.tokens.shared(earlier.tokens))
+            and end >= self.prefix_cache.reusable(request.tokens, most, entry.salt)
+            and lacking <= self.pool.available
+        )
+
+    def take_over(self, request: RequestState, earlier: RequestState) -> int:
+        """Gives a request an ended one's sequence, pages, entry and saves, and returns where it goes on.
+
+        So a conversation's next turn does not wait for the last save of the turn before.
+        """
+        self.save(earlier)
+        table = self._tables[request] = self._tables.pop(earlier)
+        for transfer_id, pending in self._pending.items():
+            if pending.request is earlier:
+                self._pending[transfer_id] = pending._replace(request=request)
+        entry = self._entries.pop(earlier)
+        entry.replaced_at = _replaced_at(request)
+        request.inherit(earlier, saved=len(entry.tokens))
+        self._give_entry(request, entry)
+        self.trim(request)
+        self.extend(request, len(request.tokens))
+        table.save_tried_at = earlier.scheduled
+        return earlier.scheduled
+
+    def _give_entry(self, request: RequestState, entry: CacheEntry) -> None:
+        """Makes an open entry a request's, and chooses where its chunks end for a checkpoint."""
+        assert self.prefix_cache
+        self._entries[request], turns = entry, request.turns
+        self.prefix_cache.expect(entry, len(request.prompt))
+        entry.cuts = []
         if self.prefix_cache.state_units and turns:
             wanted = {turns[0], turns[-1]} if turns[0] >= _SYSTEM_TOKENS else {turns[-1]}
-            entry.cuts = sorted(at for at in wanted if at >= len(entry.tokens) + LEAST_TOKENS)
+            entry.cuts = sorted(at for at in wanted if at >= request.cached + LEAST_TOKENS)
 
     def close_entry(self, request: RequestState) -> None:
         """Leaves what is saved of a finished request in the prefix cache, for later requests."""
@@ -404,3 +441,14 @@ class CacheManager:
         spare = None if state_in == transfer.sequence else state_in
         self._pending[transfer.id] = _PendingTransfer(request, reservation, spare)
         self._outbox.append(transfer)
+
+
+def _replaced_at(request: RequestState) -> int:
+    """Returns how much of a request's prompt its next turn shares. The opening of the answer may change."""
+    length = len(request.prompt)
+    return max(request.turns[-1], length - LEAST_TOKENS) if request.turns else length
+
+
+def _most_cached(request: RequestState) -> int:
+    """Returns how much of a request's prompt may come from a cache. Its last token must give logits."""
+    return 0 if request.score_prompt else len(request.prompt) - 1

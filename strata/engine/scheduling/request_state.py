@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from strata.engine.scheduling.prompt import Prompt, Tokens
 from strata.worker.draft_policy import Chain
@@ -47,6 +47,14 @@ TRANSITIONS = {
     },
     RequestPhase.FINISHED: set(),
 }
+
+
+class Span(NamedTuple):
+    """Positions of a prompt that were computed as one chunk, or else by an earlier turn's decode steps."""
+
+    start: int
+    end: int
+    is_chunk: bool = True
 
 
 class GrammarMatcher(Protocol):
@@ -93,6 +101,8 @@ class RequestState:
     furthest: int = field(default=0, init=False)  # the most that `computed` has been
     scored: int = field(default=0, init=False)  # of the prompt, whose log-probabilities have been reported
     steps_in_flight: int = field(default=0, init=False)  # chunks and decode steps that await their answer
+    # How its prompt has been computed, rising. What a fault undoes is repeated so, and gets the same bits.
+    spans: list[Span] = field(default_factory=list, init=False)
 
     # Speculation. `Drafts` keeps `chains` up to date: each drafter's guesses at what follows `tokens`.
     chains: list[Chain] = field(default_factory=list, init=False)
@@ -115,6 +125,30 @@ class RequestState:
     def ended(self) -> bool:
         """Whether it is complete or cancelled. It may still hold its pages."""
         return self.phase in (RequestPhase.FINISHING, RequestPhase.FINISHED)
+
+    @property
+    def needs_chunk(self) -> bool:
+        """Whether its next positions are computed as a chunk, rather than by decode steps."""
+        if self.scheduled >= len(self.prompt):
+            return False
+        span = self.span_at(self.scheduled)
+        return span is None or span.is_chunk
+
+    def span_at(self, position: int) -> Span | None:
+        return next((span for span in self.spans if span.start <= position < span.end), None)
+
+    def note_chunk(self, start: int, end: int) -> None:
+        """Adds a chunk to `spans`, unless it is being computed again."""
+        if not self.spans or start >= self.spans[-1].end:
+            self.spans.append(Span(start, end))
+
+    def inherit(self, earlier: "RequestState", saved: int) -> None:
+        """Takes all that an earlier turn has computed as cached, of which so many tokens are `saved` yet."""
+        end = earlier.scheduled
+        spans = [*earlier.spans, Span(len(earlier.prompt), end, is_chunk=False)]
+        clipped = (span._replace(end=min(span.end, end)) for span in spans)
+        self.spans = [span for span in clipped if span.end > max(span.start, saved)]
+        self.credit_cached(end)
 
     def move_to(self, phase: RequestPhase) -> None:
         """Changes its phase along one of the `TRANSITIONS`."""

@@ -99,7 +99,7 @@ class Scheduler:
         # After a fault, those that had a part in it run alone, as do transfers, until the cause is clear.
         suspects = [request for request in running if self.retries.is_suspect(request)]
         candidates = suspects[:1] or running
-        prefilling = [request for request in candidates if request.scheduled < len(request.prompt)]
+        prefilling = [request for request in candidates if request.needs_chunk]
         decoding = [request for request in candidates if self._can_decode(request)]
         if self.cache.transferring and (suspects or not (decoding or prefilling)):
             if self._flights and not self.cache.has_unsent_transfers:
@@ -289,6 +289,7 @@ class Scheduler:
     def _prompt_window(self, request: RequestState) -> Window:
         ids, start = request.prompt.ids, request.scheduled
         end = self._chunk_end(request, start)
+        request.note_chunk(start, end)
         upcoming = ids[end : self._chunk_end(request, end)] if end < len(ids) else []
         images = self._images.rows_of(request.prompt, start, end)
         segment = replace(self._segment(request, ids[start:end]), upcoming=upcoming, images=images)
@@ -303,16 +304,17 @@ class Scheduler:
         return Window(prompt=True, segments=[segment], samples=samples, timing=request.timing)
 
     def _chunk_end(self, request: RequestState, start: int) -> int:
+        if span := request.span_at(start):
+            return min(span.end, start + self._chunks.most_rows)
         stop = self.cache.next_cut(request, start)
         return start + self._chunks.next_length(start, stop, first=start == request.cached)
 
     # Decode
 
     def _can_decode(self, request: RequestState) -> bool:
-        """Says whether the request is past its prompt, with a token to compute and a page for it."""
-        return (
-            len(request.prompt) <= request.scheduled < min(len(request.tokens), self.cache.capacity(request))
-        )
+        """Says whether the request has a token for a decode step to compute, and a page for it."""
+        end = min(len(request.tokens), self.cache.capacity(request))
+        return request.scheduled < end and not request.needs_chunk
 
     def _decode_window(self, requests: list[RequestState]) -> Window:
         """Plans a step with a row for each request. Spare rows go to tokens that are known, then to drafts.
@@ -324,6 +326,8 @@ class Scheduler:
         for request in requests:
             length = len(request.tokens)
             end = min(request.scheduled + 1 + spare, self.cache.capacity(request), length)
+            if request.scheduled < len(request.prompt) and (span := request.span_at(request.scheduled)):
+                end = min(end, span.end)
             known.append(request.tokens.between(request.scheduled, end))
             spare -= len(known[-1]) - 1
             may_draft = end == length and not self.retries.is_suspect(request)
@@ -331,7 +335,7 @@ class Scheduler:
         chosen = self._drafts.choose(requests, most_drafts, MAX_DECODE_ROWS - spare, spare)
 
         lease = None
-        is_current = all(request.scheduled + 1 == len(request.tokens) for request in requests)
+        is_current = all(len(each.prompt) <= each.scheduled == len(each.tokens) - 1 for each in requests)
         if is_current and self._is_steady(requests):
             lease = leasing.grant(requests, self.cache, self._drafts)
 

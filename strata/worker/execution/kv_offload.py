@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class KvOffload:
     The prefix cache's memory is never mapped, so a failing card cannot write to it, nor need it be pinned.
     Filling it is far slower than the card's copy to the buffer, so threads do that while later windows run.
     A sequence's pages only grow, and can wait for the buffer. So can a state that has a sequence to lie in,
-    and any other must leave at once.
+    until that sequence goes on. Any other must leave at once.
     """
 
     def __init__(
@@ -97,6 +97,14 @@ class KvOffload:
             await self._free_buffer(math.inf)
             await self._send(state.pop(), hooks)
         self._unsent += [*state, *pages, transfer.id]
+
+    async def vacate(self, sequences: Collection[int], hooks: Hooks) -> None:
+        """Sends off the states that wait in these sequences, which are about to go on."""
+        for batch in [each for each in self._unsent if isinstance(each, _Batch)]:
+            if batch.record is self._state_copies.state and batch.places[0] in sequences:
+                await self._free_buffer(math.inf)
+                self._unsent.remove(batch)
+                await self._send(batch, hooks)
 
     async def advance(self, hooks: Hooks, patience: float = 0.0) -> None:
         """Ends saves and sends the next batch, if the buffer comes free in `patience` seconds."""

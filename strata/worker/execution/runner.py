@@ -353,6 +353,7 @@ class Runner:
             return
         for transfer in window.transfers:
             await offload.start(transfer, hooks)
+        await offload.vacate([segment.sequence for segment in window.segments], hooks)
         if window.prompt and len(window.segments[0].upcoming) <= JOB_ROWS:
             return  # a first token is near, and saves can wait for it
         if self.on_card:

@@ -104,6 +104,7 @@ class Device:
             self._end_save()
         assert len({segment.sequence for segment in window.segments}) == len(window.segments)
         for segment in window.segments:
+            self._vacate(segment.sequence)
             self._write(segment)
         rows = [
             (segment, segment.start + at + 1)
@@ -124,6 +125,11 @@ class Device:
             self.states[window.lease.spare] = {}  # as a provisional step would spoil it
         ended, self._ended = self._ended, []
         return StepOutput(choices, guesses=guesses, acknowledged=ended)
+
+    def _vacate(self, sequence):
+        for index, (transfer, state, end) in enumerate(list(self.saving)):
+            if transfer.state_units and state is None and transfer.state_in == sequence:
+                self.saving[index] = (transfer, self.states[sequence][transfer.position], end)
 
     def _write(self, segment):
         table, states = self.tables[segment.sequence], self.states[segment.sequence]

@@ -333,15 +333,68 @@ def test_a_request_decodes_while_it_is_saved_and_a_fault_meanwhile_loses_that_sa
 
 
 @pytest.mark.parametrize("goes_on", [False, True])
-def test_only_a_conversations_own_next_turn_waits_for_its_last_save(goes_on):
+def test_no_request_waits_for_the_last_save_of_the_one_before(goes_on):
     bench = Bench(prefill=200, units=30, state_units=1, lag=5)
     first = bench.submit(request(words(0, 100)))
     bench.step()
     second = bench.submit(request(words(0, 120) if goes_on else words(1, 120)))
     bench.drain()
     bench.check(second)
-    assert [requests for _, requests in bench.windows].index([second]) == (7 if goes_on else 1)
+    assert [requests for _, requests in bench.windows].index([second]) == 1
     assert (second.cached, bench.finished) == (100 * goes_on, [first, second])
+
+
+def quick_turns(bench, count):
+    """Each comes the moment that the one before has ended. The last is still running."""
+    turns = [bench.submit(model_device.request([*words(0, 130), END, 1, 2], 21))]
+    for turn in range(1, count):
+        while not turns[-1].ended:
+            bench.step()
+        prompt = [*turns[-1].prompt.ids, *turns[-1].output, *words(turn, 70), END, 1, 2]
+        turns.append(bench.submit(model_device.request(prompt, 21)))
+    return turns
+
+
+def ways_of_computing(windows):
+    """For each position, the bounds of its chunk, or None for a decode step."""
+    return {
+        at: (segment.start, len(segment.tokens)) if window.prompt else None
+        for window, _ in windows
+        for segment in window.segments
+        for at in range(segment.start, segment.start + len(segment.tokens))
+    }
+
+
+@pytest.mark.parametrize("state_units", [0, 1])
+@pytest.mark.parametrize("parallel", [1, 4])
+def test_quick_turns_run_back_to_back_and_compute_what_patient_ones_do(state_units, parallel):
+    hasty, patient = (Bench(units=60, state_units=state_units, parallel=parallel, lag=9) for _ in range(2))
+    turns = quick_turns(hasty, 3)
+    while not turns[-1].ended:
+        hasty.step()
+    assert all(window.segments for window in hasty.planned)
+    hasty.drain()
+    for turn in turns:
+        hasty.check(turn)
+        assert patient.serve(model_device.request(turn.prompt.ids, 21)).cached == turn.cached
+    assert ways_of_computing(hasty.windows) == ways_of_computing(patient.windows)
+    assert len(hasty.cache.parked) == 1
+
+
+@pytest.mark.parametrize("state_units", [0, 1])
+@pytest.mark.parametrize("lag", [9, 40, 1000], ids=["one save", "a turn's", "every save"])
+def test_a_fault_that_loses_earlier_turns_saves_has_them_computed_as_they_were(state_units, lag):
+    bench = Bench(units=60, state_units=state_units, lag=lag)
+    *_, before, last = quick_turns(bench, 3)
+    while not last.output:
+        bench.step()
+    first_time, windows = ways_of_computing(bench.windows), len(bench.windows)
+    bench.fault()
+    bench.drain()
+    bench.check(last)
+    again = ways_of_computing(bench.windows[windows:])
+    assert min(again) <= len(before.prompt)
+    assert all(first_time[at] == again[at] for at in range(min(again), len(last.prompt)))
 
 
 @pytest.mark.parametrize("keeps_reply", [False, True])
@@ -453,4 +506,6 @@ def test_amid_arrivals_cancels_and_faults_each_request_gets_what_it_would_alone(
             bench.check(each)
         # The same bits need the same chunks.
         chunks = sorted(set(bench.chunks(each)))
-        assert each in distrusted or all(one[1] == other[0] for one, other in pairwise(chunks))
+        assert each in distrusted or all(one[1] <= other[0] for one, other in pairwise(chunks))
+        own = [chunk for chunk in chunks if chunk[0] >= each.cached]
+        assert each in distrusted or all(one[1] == other[0] for one, other in pairwise(own))
