@@ -132,6 +132,10 @@ class WorkerOptions:
         bool | None,
         Help("prompts borrow expert slots as buffers", _MEMORY, default="on a card"),
     ] = None
+    ple_cache: Annotated[
+        bool,
+        Help("keep Flash-Next's n-gram table in the page cache, if RAM is spare", _MEMORY, default="on"),
+    ] = True
     adapt_every: Annotated[
         _Count,
         Help("decode steps between moves of experts; 0 freezes their places", _MEMORY),

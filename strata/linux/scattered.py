@@ -28,15 +28,15 @@ _HANDFUL = 16  # reads in one system call of `start`; the drive sees none of the
 _PAGE = mmap.PAGESIZE
 
 # struct iocb, with all other fields zero for a read, and struct io_event.
-_REQUEST = np.dtype(
+REQUEST = np.dtype(
     {
-        "names": ["index", "file", "address", "nbytes", "offset"],
-        "formats": ["<u8", "<u4", "<u8", "<u8", "<i8"],
-        "offsets": [0, 20, 24, 32, 40],
+        "names": ["index", "flags", "file", "address", "nbytes", "offset"],
+        "formats": ["<u8", "<u4", "<u4", "<u8", "<u8", "<i8"],
+        "offsets": [0, 12, 20, 24, 32, 40],
         "itemsize": 64,
     }
 )
-_EVENT = np.dtype([("index", "<u8"), ("request", "<u8"), ("result", "<i8"), ("unused", "<i8")])
+EVENT = np.dtype([("index", "<u8"), ("request", "<u8"), ("result", "<i8"), ("unused", "<i8")])
 _RANGE, _RANGE_AT = struct.Struct("QQq"), 24  # the last three of those fields of a request
 
 
@@ -58,9 +58,9 @@ class Scatterer:
             self._pages.madvise(mmap.MADV_HUGEPAGE)
         # Its item n is the row that starts at byte n of the buffer.
         self._row_at = np.lib.stride_tricks.sliding_window_view(np.frombuffer(self._pages, np.uint8), nbytes)
-        self._requests, self._events = np.zeros(DEPTH, _REQUEST), np.zeros(DEPTH, _EVENT)
+        self._requests, self._events = np.zeros(DEPTH, REQUEST), np.zeros(DEPTH, EVENT)
         self._requests["index"], self._requests["file"] = np.arange(DEPTH), file
-        self._pointers = self._requests.ctypes.data + _REQUEST.itemsize * np.arange(DEPTH)
+        self._pointers = self._requests.ctypes.data + REQUEST.itemsize * np.arange(DEPTH)
 
         # A decode step waits for `start` and `rows`, so whatever can be is worked out here.
         self._request_bytes = self._requests.view(np.uint8).data
@@ -115,7 +115,7 @@ class Scatterer:
             skip, place = offset % _PAGE, self._pages_at + index * self._lone_bytes
             size = (skip + self._nbytes + _PAGE - 1) // _PAGE * _PAGE
             _RANGE.pack_into(
-                self._request_bytes, index * _REQUEST.itemsize + _RANGE_AT, place, size, offset - skip
+                self._request_bytes, index * REQUEST.itemsize + _RANGE_AT, place, size, offset - skip
             )
             if (index + 1) % _HANDFUL == 0:
                 self._send(index + 1)
@@ -125,7 +125,7 @@ class Scatterer:
         """Waits for `seconds` at most, and returns whether every read has ended."""
         if left := self._sent - self._ended:
             self._timeout[:] = list(divmod(int(seconds * 1e9), 10**9))
-            events = self._events_at + _EVENT.itemsize * self._ended
+            events = self._events_at + EVENT.itemsize * self._ended
             self._ended += aio.call(
                 aio.GET_EVENTS, self._context, left, left, events, ctypes.addressof(self._timeout)
             )
@@ -133,7 +133,7 @@ class Scatterer:
 
     def rows(self) -> list[bytes]:
         """Returns the rows that `start` asked for. Raises OSError or EOFError if a read failed."""
-        for index, _, result, _ in aio.EVENT.iter_unpack(self._event_bytes[: self._sent * _EVENT.itemsize]):
+        for index, _, result, _ in aio.EVENT.iter_unpack(self._event_bytes[: self._sent * EVENT.itemsize]):
             _check(result, self._lone[index] % _PAGE + self._nbytes)
         places = (index * self._lone_bytes + offset % _PAGE for index, offset in enumerate(self._lone))
         return [self._pages[place : place + self._nbytes] for place in places]

@@ -5,6 +5,7 @@ import ctypes
 import errno
 import io
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -25,12 +26,14 @@ from strata._errors import ModelError, first_error
 from strata.linux.aio import ReadRing, RingRead
 from strata.linux.files import drop_cached, read_at_least, set_direct
 from strata.linux.scattered import Offsets, Scatterer
+from strata.weights.cached_table import CachedTable
 from strata.weights.gguf_files.fingerprint import Stamp
 
 ALIGNMENT = 4096
 
 _LANES = 4  # threads of a gather; submitting a read takes one several microseconds
 _PIECE_ROWS = 2048  # between signs of progress
+_LEAST_PIECE_ROWS = 128  # that are worth waking a thread for
 _LOOK_SECONDS = 1e-3  # the longest that a burst holds up the event loop
 
 _log = logging.getLogger(__name__)
@@ -92,6 +95,7 @@ class DirectReader:
         self._stalled: str | None = None
         self._gathering = anyio.Lock()
         self._scatterers: dict[tuple[Path, int, int], Scatterer] = {}  # by file, row size and lane
+        self._tables: list[CachedTable] = []
         self._in_ring: dict[int, PendingRead] = {}  # by tag
         self._on_threads: dict[futures.Future[None], PendingRead] = {}
 
@@ -100,6 +104,8 @@ class DirectReader:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(wait=False)
+        while self._tables:
+            self._tables.pop().close()
         while self._scatterers and not self._stalled:  # closing waits for the reads in flight
             self._scatterers.popitem()[1].close()
         if not self._stalled:
@@ -201,7 +207,8 @@ class DirectReader:
         Returns [offsets][nbytes].
         """
         rows = np.empty((len(offsets), nbytes), np.uint8)
-        pieces = (slice(first, first + _PIECE_ROWS) for first in range(0, len(offsets), _PIECE_ROWS))
+        length = min(max(math.ceil(len(offsets) / _LANES), _LEAST_PIECE_ROWS), _PIECE_ROWS)
+        pieces = (slice(first, first + length) for first in range(0, len(offsets), length))
 
         def read(lane: int, piece: slice, file: io.FileIO) -> None:
             self._scatterer(path, file, nbytes, lane).read(offsets[piece], rows[piece])
@@ -218,6 +225,12 @@ class DirectReader:
         except ExceptionGroup as errors:
             raise first_error(errors) from None
         return rows
+
+    def cached_table(self, path: Path, start: int, nbytes: int, row_bytes: int) -> CachedTable:
+        """Starts to bring a table into the page cache. It is closed with this reader."""
+        table = CachedTable(path, start, nbytes, row_bytes, self._stamps.get(path), self._deadline)
+        self._tables.append(table)
+        return table
 
     def start_burst(self, path: Path, offsets: Sequence[int], nbytes: int) -> Burst:
         """Starts up to DEPTH reads from this thread, since waking another takes as long as they do.

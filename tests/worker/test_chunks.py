@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from strata.models.registry import describe
 from strata.ops.catalogue import Target
 from strata.worker.chunks import ChunkCosts
+from strata.worker.planning.context_length import memory_plan
 from strata.worker.planning.plan import MemoryBudget, make_plan
 from tests.support.hollow_files import flash_next_header, qwen3_30b_header
 from tests.support.launches import launch_of
@@ -39,6 +40,18 @@ def test_with_nothing_to_send_chunks_shrink_so_that_others_wait_only_seconds():
     costs = costs_of(qwen3_30b_header(), 99 * GIB, target=Target("cpu", 2))
     assert costs.next_length(0, 100_000, first=True) == 512
     assert 1 < costs.next_length(99_000, 100_000, first=False) < 32
+
+
+@pytest.mark.parametrize(
+    ("vram", "ram", "wanted", "is_cached"),
+    [(999, 48, True, True), (999, 48, False, False), (999, 24, True, False), (16, 48, True, False)],
+)
+def test_the_ngram_table_gets_only_ram_that_nothing_else_needs(vram, ram, wanted, is_cached):
+    budget = MemoryBudget("card", vram * GIB, 4 * GIB, ram * GIB)
+    launch, model = launch_of("", "gpu", 4096, prefill=2048, ple_cache=wanted), describe(flash_next_header())
+    planned = memory_plan(make_plan(model, launch, B580, budget), launch, budget)
+    assert planned.page_cache_bytes == is_cached * model.description.ngrams.rows.nbytes
+    assert ("page cache" in str(planned)) == is_cached
 
 
 def test_a_lead_in_hides_the_first_reads_of_ngrams_unless_a_further_chunk_costs_more():

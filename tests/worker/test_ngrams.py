@@ -7,11 +7,14 @@ import anyio
 import numpy as np
 import pytest
 
-from strata import ModelError
+from strata import ModelChangedError, ModelError
+from strata._errors import first_error
 from strata.linux import aio, scattered
 from strata.ops.ngrams import MAX_NGRAM, NgramTable
 from strata.ops.weights import Slab
+from strata.weights import cached_table
 from strata.weights.direct import DirectReader
+from strata.weights.gguf_files.fingerprint import Stamp
 from strata.weights.gguf_files.types import BY_NAME
 from strata.worker.execution.ngrams import NgramFeed, texts_after, texts_of
 from strata.worker.messages import LOOK_BACK, SampledToken, Sampler, SampleRequest, Segment, Window
@@ -186,6 +189,76 @@ async def test_a_few_tokens_get_their_rows_whatever_was_begun_before(stored, cac
             await anyio.lowlevel.checkpoint()
             rows = np.array(target).reshape(-1, ROW_BYTES)[: count.cast("I")[0]]
             assert np.array_equal(rows, data[table.rows_for(earlier, tokens).ravel()])
+
+
+async def in_page_cache(table, reader):
+    feed = NgramFeed(table, reader, 0, page_cached=True)
+    with anyio.fail_after(20):
+        await anyio.to_thread.run_sync(feed._whole._filler.join)
+    if feed.needs_drive:
+        pytest.skip("this file system cannot read without waiting")
+    return feed
+
+
+def drop_from_page_cache(table, share=1.0):
+    with table.rows.path.open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(
+            file.fileno(), 0, START + int(share * table.rows.nbytes) + 8192, os.POSIX_FADV_DONTNEED
+        )
+
+
+async def check_rows(feed, table, data, length):
+    tokens = random.Random(length).choices(range(10_000), k=length)
+    segments = [Segment(0, 0, tokens, 0, [])]
+    if feed.is_few(length):
+        count, target = memoryview(bytearray(4)), memoryview(bytearray(4 * ROW_BYTES * length))
+        await feed.fill(segments, count, target, False)
+        rows = np.array(target).reshape(-1, ROW_BYTES)
+    else:
+        rows, _ = await fill(feed, segments)
+    assert np.array_equal(rows, data[table.rows_for([], tokens).ravel()])
+
+
+@pytest.mark.parametrize("length", [1, 8, 32, 300, 1500])
+async def test_no_window_waits_for_the_drive_once_the_page_cache_has_the_table(stored, monkeypatch, length):
+    table, data = stored
+    drop_from_page_cache(table)
+    with DirectReader() as reader:
+        feed = await in_page_cache(table, reader)
+        for name in ("gather", "start_burst"):
+            monkeypatch.delattr(DirectReader, name)
+        await check_rows(feed, table, data, length)
+
+
+@pytest.mark.parametrize("length", [3, 300, 1500])
+async def test_rows_that_linux_has_dropped_come_from_the_drive(stored, length):
+    table, data = stored
+    with DirectReader() as reader:
+        feed = await in_page_cache(table, reader)
+        drop_from_page_cache(table, 0.4)
+        await check_rows(feed, table, data, length)
+
+
+async def test_the_page_cache_is_given_up_once_it_lacks_most_rows(stored, monkeypatch):
+    table, data = stored
+    with DirectReader() as reader:
+        feed = await in_page_cache(table, reader)
+        monkeypatch.setattr(cached_table, "read_cached", lambda *given: np.zeros(len(given[-1]), bool))
+        await check_rows(feed, table, data, 1500)
+        assert feed.needs_drive
+
+
+@pytest.mark.parametrize("length", [1, 300])
+async def test_a_table_that_changes_in_the_page_cache_gives_no_rows(stored, length):
+    table, data = stored
+    path = table.rows.path
+    with DirectReader(stamps={path: Stamp.of(path.stat())}) as reader:
+        feed = await in_page_cache(table, reader)
+        os.truncate(path, START + data.nbytes + 1)
+        with pytest.raises(Exception) as raised:
+            await check_rows(feed, table, data, length)
+    assert isinstance(first_error(raised.value), ModelChangedError)
 
 
 def choosing(*tokens):

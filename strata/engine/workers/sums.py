@@ -26,6 +26,7 @@ _PLANNED = (
     "mirror_bytes",
     "host_buffer_bytes",
     "conversation_bytes",
+    "page_cache_bytes",
     "experts",
     "expert_slots",
     "lent_slots",

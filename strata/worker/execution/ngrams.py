@@ -69,14 +69,32 @@ class _Fetch:
 
 
 class NgramFeed:
-    """Gives each window the n-gram table's rows for its tokens, from a cache in RAM or from the disk."""
+    """Gives each window the n-gram table's rows for its tokens, from RAM or from the disk.
 
-    def __init__(self, table: NgramTable, reader: DirectReader, cache_bytes: int = CACHE_BYTES) -> None:
+    With `page_cached` it has Linux keep the whole table, and goes to the disk only for what that lacks.
+    """
+
+    def __init__(
+        self,
+        table: NgramTable,
+        reader: DirectReader,
+        cache_bytes: int = CACHE_BYTES,
+        page_cached: bool = False,
+    ) -> None:
         self._table = table
         self._reader = reader
         self._row_bytes = table.rows.row_bytes
         self._cache = RowCache(table.rows.row_bytes, cache_bytes)
         self._fetch: _Fetch | None = None
+        slab = table.rows
+        self._whole = None
+        if page_cached:
+            self._whole = reader.cached_table(slab.path, slab.offset, slab.nbytes, slab.row_bytes)
+
+    @property
+    def needs_drive(self) -> bool:
+        """Whether new rows come from the drive, so that their reads had better start before all else."""
+        return not (self._whole and self._whole.is_ready)
 
     def is_few(self, tokens: int) -> bool:
         """Says whether a window of so many tokens suits `fill`. Any window suits `filling`."""
@@ -92,9 +110,12 @@ class NgramFeed:
         if not (further := texts[len(fetch.texts) :]):
             return
         numbers = [number for text in further for number in self._table.rows_of_last(text)]
-        rows = [landed.get(number) or self._cache.find(number) for number in numbers]
-        missing = [number for number, row in zip(numbers, rows, strict=True) if row is None]
         slab, size = self._table.rows, self._row_bytes
+        if self._whole and self._whole.is_ready:
+            rows = self._whole.find([slab.offset + number * size for number in numbers])
+        else:
+            rows = [landed.get(number) or self._cache.find(number) for number in numbers]
+        missing = [number for number, row in zip(numbers, rows, strict=True) if row is None]
         offsets = [slab.offset + number * size for number in missing]
         if missing and fetch.burst:
             fetch.burst = self._reader.extend_burst(fetch.burst, offsets)
@@ -145,11 +166,11 @@ class NgramFeed:
         async def work() -> None:
             if absent.any():
                 places = np.flatnonzero(absent)
-                places = places[np.argsort(numbers[places])]
                 rows[places] = read = await self._read(numbers[places], progress)
                 filled.set()
                 await anyio.lowlevel.checkpoint()  # the device gets its work first
-                self._cache.put(numbers[places], read)
+                if self.needs_drive:
+                    self._cache.put(numbers[places], read)
             for segment in segments:
                 if segment.upcoming:
                     ahead = self._table.rows_for(
@@ -164,11 +185,17 @@ class NgramFeed:
             tasks.start_soon(work)
             yield filled
 
-    async def _read(self, rising: Numbers, progress: Callable[[], None]) -> Bytes:
+    async def _read(self, numbers: Numbers, progress: Callable[[], None]) -> Bytes:
+        """Returns rows from the page cache, or else from the drive."""
         slab = self._table.rows
-        return await self._reader.gather(
-            slab.path, slab.offset + rising * slab.row_bytes, slab.row_bytes, progress
-        )
+        offsets = slab.offset + numbers * slab.row_bytes
+        rows, found = np.empty((len(numbers), slab.row_bytes), np.uint8), np.zeros(len(numbers), bool)
+        if self._whole and self._whole.is_ready:
+            rows, found = await self._whole.gather(offsets)
+        if len(places := np.flatnonzero(~found)):
+            places = places[np.argsort(offsets[places])]
+            rows[places] = await self._reader.gather(slab.path, offsets[places], slab.row_bytes, progress)
+        return rows
 
 
 def texts_of(segments: Sequence[Segment]) -> list[list[int]]:

@@ -107,10 +107,12 @@ class Runner:
         self.binding = binding
         self.on_card = not kernels.target.cpu  # so the host may spin without taking a core from kernels
         self._experts = sum(experts.count for experts in trunk_experts(model).values())
+        memory = memory_plan(plan, launch, budget)
+        chunks = plan.chunk_costs(kernels.target, ngrams_in_ram=memory.page_cache_bytes > 0)
         self.ready = Ready(
-            memory=memory_plan(plan, launch, budget),
+            memory=memory,
             pages=plan.programs.caches.config.pages,
-            chunks=replace(plan.chunk_costs(kernels.target), as_asked=not launch.choices.auto_prefill),
+            chunks=replace(chunks, as_asked=not launch.choices.auto_prefill),
             places=store.letters[: self._experts],
             has_draft_layer=model.draft is not None,
             draft_vocabulary=model.draft.shortlist.size if model.draft and model.draft.shortlist else 0,
@@ -152,7 +154,9 @@ class Runner:
                 self._settler,
                 launch.window_timeout,
             )
-        self._ngrams = NgramFeed(model.description.ngrams, reader) if model.description.ngrams else None
+        self._ngrams = None
+        if table := model.description.ngrams:
+            self._ngrams = NgramFeed(table, reader, page_cached=memory.page_cache_bytes > 0)
         self._lookups = {
             shape: (binding.view(lookup.count), binding.view(lookup.rows))
             for shape, lookup in plan.programs.lookups.items()
@@ -337,7 +341,8 @@ class Runner:
         if self._ngrams is None:
             yield None
         elif self._ngrams.is_few(rows) and not window.segments[0].upcoming:
-            await self._ngrams.begin(texts_of(window.segments), self.on_card)
+            if self._ngrams.needs_drive:  # otherwise they are found while the first layer runs
+                await self._ngrams.begin(texts_of(window.segments), self.on_card)
             yield partial(self._ngrams.fill, window.segments, *self._lookups[body], self.on_card)
         else:
             async with self._ngrams.filling(window.segments, *self._lookups[body], progress) as filled:
@@ -387,7 +392,7 @@ class Runner:
                     window, hooks, partial(self.anticipate, window, sampled)
                 )
                 ran.update(*self._drafter.rounds)
-            elif window.lease:  # the next step waits for the drive and for nothing else
+            elif window.lease and self._ngrams and self._ngrams.needs_drive:  # the next step waits for that
                 await self.anticipate(window, sampled, [])
         if self._activation_transfer:
             self._activation_transfer.give(rows)

@@ -99,11 +99,27 @@ def memory_plan(plan: Plan, launch: WorkerLaunch, budget: MemoryBudget) -> Memor
         experts_on_disk=plan.on_disk,
         resident_experts=plan.programs.handover is not None,
         conversation_bytes=budget.parking_bytes,
+        page_cache_bytes=_page_cache_bytes(plan, launch, budget),
         parallel=launch.options.parallel,
         device_free_bytes=device_free,
         host_free_bytes=host_free,
         other_programs_bytes=budget.others_bytes,
     )
+
+
+def _page_cache_bytes(plan: Plan, launch: WorkerLaunch, budget: MemoryBudget) -> int:
+    """Returns the size of the n-gram table, if the RAM that the plan leaves holds all of it, or else 0."""
+    table = plan.programs.model.description.ngrams
+    if not table or not launch.options.ple_cache or plan.on_disk:
+        return 0
+    spare = -plan.mirror_bytes - plan.host_buffer_bytes
+    if budget.host_bytes is None:
+        spare += budget.free_bytes - plan.weight_bytes - plan.kv_bytes - plan.scratch_bytes
+    else:
+        spare += budget.host_bytes
+    # Only one stage has the table, and the others are taken to leave as much of their shares.
+    share = launch.stage.ram_share if launch.stage else 1
+    return table.rows.nbytes if spare >= table.rows.nbytes * share else 0
 
 
 @dataclass(frozen=True)

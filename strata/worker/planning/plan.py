@@ -140,8 +140,9 @@ class Plan:
     def host_buffer_bytes(self) -> int:
         return _host_bytes(self.layout, self.programs)
 
-    def chunk_costs(self, target: Target) -> ChunkCosts:
-        return chunk_costs(self.programs, self.lists, self.pools, target)
+    def chunk_costs(self, target: Target, *, ngrams_in_ram: bool = False) -> ChunkCosts:
+        costs = chunk_costs(self.programs, self.lists, self.pools, target)
+        return replace(costs, ngram_row=0.0) if ngrams_in_ram else costs
 
 
 def make_plan(model: Architecture, launch: WorkerLaunch, target: Target, budget: MemoryBudget) -> Plan:
