@@ -1,9 +1,10 @@
-"""Measures what drafts from repeated text and batching gain, beside the engine without each.
+"""Measures what drafts from repeated text and batching gain, and what a turn waits for.
 
-python -m tools.bench.agents drafts|streams MODEL [--repeats N] [flags of strata-serve]
+python -m tools.bench.agents drafts|streams|waits MODEL [--repeats N] [flags of strata-serve]
 
 drafts   a real model rewrites a pasted source file, and writes prose
 streams  eight requests at once
+waits    how long the card waits within short prompts and decode steps, as it does for n-gram rows
 """
 
 import argparse
@@ -33,6 +34,7 @@ _TASKS = {
 }
 _TOKENS = 256
 _STREAMS = 8
+_PROMPTS = (32, 300, 1500, 4096)
 # As in `strata bench`: random output uses the experts evenly.
 _AT_RANDOM: dict[str, Any] = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True}
 
@@ -97,7 +99,19 @@ async def _streams(opened: _Open, repeats: int) -> None:
         await _explain(f"{_STREAMS} streams", engine, _STREAMS)
 
 
-_TESTS = {"drafts": _drafts, "streams": _streams}
+async def _waits(opened: _Open, repeats: int) -> None:
+    async with opened(spec=0) as engine:
+        await _finish(engine.generate(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM))
+        for count in _PROMPTS:
+            asked = (engine.profile(_random_ids(engine, count), max_tokens=1) for _ in range(1 + repeats))
+            _, *runs = [await each for each in asked]  # the first warms up
+            busy = statistics.median(sum(window.device_seconds for window in run) for run in runs)
+            idle = statistics.median(sum(window.stalled_seconds for window in run) for run in runs)
+            print(f"{count} tokens: {busy * 1e3:.1f} ms in kernels, and {idle * 1e3:.1f} waiting", flush=True)
+        await _explain("decode", engine, 1)
+
+
+_TESTS = {"drafts": _drafts, "streams": _streams, "waits": _waits}
 
 
 def main() -> None:

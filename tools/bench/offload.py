@@ -39,17 +39,23 @@ class _Speed(NamedTuple):
 
 
 def _time_strata(server: Server, rounds: int) -> _Speed:
-    """Returns the medians of some rounds, and reports how their decode steps used each path."""
+    """Returns the medians of some rounds, and reports how they used each path."""
     rng, speeds, used, seconds = random.Random(0), [], Counter[str](), 0.0
     vocabulary = server.vocabulary
     before: list[Counter[str]] = []  # the traffic so far, when a round's first token came
     server.time(rng.choices(range(vocabulary), k=_PROMPT_TOKENS), _WARM_UP_STEPS, **AT_RANDOM)
     for _ in range(rounds):
-        prompt = rng.choices(range(vocabulary), k=_PROMPT_TOKENS)
+        prompt, at_start = rng.choices(range(vocabulary), k=_PROMPT_TOKENS), server.traffic
         times = server.time(prompt, _TIMED_STEPS, lambda: before.append(server.traffic), **AT_RANDOM)
         speeds.append(_Speed(_PROMPT_TOKENS / times.first_token, _TIMED_STEPS / times.decode))
+        sent = before[-1] - at_start
         used += server.traffic - before.pop()
         seconds += times.decode
+    sent_gb, waited = sent["link_bytes"] / 1e9, sent["stalled_seconds"] / times.first_token
+    print(
+        f"  the last prompt sent {sent_gb:.1f} GB at {sent_gb / times.first_token:.1f} GB/s, "
+        f"and waited for them during {waited:.0%} of its time"
+    )
     print(f"  decode has {used['vram'] / (used['vram'] + used['ram'] + used['disk']):.1%} hits")
     if measured := re.search(r"link at ([\d.]+) GB/s while the CPU computes ([\d.]+)", server.log):
         for path, ceiling in zip(("link", "cpu"), map(float, measured.groups()), strict=True):

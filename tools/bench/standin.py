@@ -89,7 +89,7 @@ def type_of(role: str, letter: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write a GGUF of noise with Flash-Next's shapes.")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--layers", type=int, choices=range(2, 49), default=48, metavar="2..48")
+    parser.add_argument("--layers", type=int, choices=range(4, 49), default=48, metavar="4..48")
     parser.add_argument("--experts", type=int, choices=range(10, 513), default=512, metavar="10..512")
     parser.add_argument("--mix", choices=MIXES, default="q2_0", help="the experts' types")
     parser.add_argument("--hollow", action="store_true", help="a sparse file of zeros, for memory plans")
