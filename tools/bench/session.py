@@ -18,6 +18,7 @@ import os
 import random
 import statistics
 import time
+from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -159,16 +160,21 @@ def _time_drafts(server: Server, rates: list[float], step: float) -> None:
         )
 
 
-def _compare(peer: LlamaTimer, options: argparse.Namespace, flags: list[str]) -> float:
+def _compare(stack: ExitStack, options: argparse.Namespace, flags: list[str]) -> float:
     """Runs the tests without drafts, and returns the seconds of Strata's decode step."""
-    turns = session(options.turns)
+    turns, in_ram = session(options.turns), bool(options.peer_shares)
+    timer = llama_timer(options.llama_timer, options.model, experts_in_ram=in_ram)
+    # It loads beside Strata, unless the card would then have to hold the model twice.
+    peer = stack.enter_context(timer) if in_ram else None
     with serving(options.model, *flags, "--spec", 0) as server:
         print(f"{options.model.name} on {server.monitor()['model']['device']}, with {' '.join(flags)}")
-        peer.await_loaded()
+        if peer:
+            peer.await_loaded()
         cache_mib = server.expert_cache_mib if options.peer_shares else 0
         _report_trial("Strata", ours := _try_strata(server))
         our_seconds = _report_session("Strata", turns, _strata_session(server, turns))
 
+    peer = peer or stack.enter_context(timer)
     tokens, trials = max(2 * _CACHED, sum(turn.added + turn.answered for turn in turns)), {}
     for chunk, share in product(options.peer_chunks, options.peer_shares or [0]):
         settings = PeerSettings(tokens, 2, chunk, options.threads, cache_mib, share)
@@ -208,8 +214,8 @@ def main() -> None:
             parser.error(f"{path} is no file; flags for the server go after the model")
     flags += ["--threads", str(options.threads)]
     random.seed(0)
-    with llama_timer(options.llama_timer, options.model, experts_in_ram=bool(options.peer_shares)) as peer:
-        step = _compare(peer, options, flags)
+    with ExitStack() as stack:
+        step = _compare(stack, options, flags)
     if options.mtp:
         rates, drafting = ",".join(map(str, options.accept)), ["--mtp", options.mtp.absolute(), "--spec", 4]
         with serving(options.model, *flags, *drafting, STRATA_BENCH_ACCEPT=rates) as server:
