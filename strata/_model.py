@@ -37,7 +37,7 @@ class MemoryPlan:
     mirror_bytes: int
     host_buffer_bytes: int
     conversation_bytes: int = 0  # the most that parked conversations may take
-    page_cache_bytes: int = 0  # the n-gram table, if spare RAM holds it. Linux may take that back
+    page_cache_bytes: int = 0  # of the n-gram table, in spare RAM that Linux may take back
     # Counts of experts, over all layers:
     experts: int
     expert_slots: int
@@ -97,7 +97,7 @@ class MemoryPlan:
         else:
             lines.append(total("RAM in all", in_ram, self.host_free_bytes))
         if self.page_cache_bytes:
-            lines.append(row("page cache", self.page_cache_bytes, "the n-gram table, in RAM that is spare"))
+            lines.append(row("page cache", self.page_cache_bytes, "of the n-gram table, in spare RAM"))
         return "\n".join([*lines, f"  {'on disk only':<14}{self.experts_on_disk:>8,} experts"])
 
 

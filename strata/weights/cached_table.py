@@ -30,8 +30,9 @@ _JUDGED_ROWS = 4096  # after which it is given up, if most were absent
 class CachedTable:
     """Finds rows of `row_bytes` in the page cache, which a thread fills with `nbytes` from `start` on.
 
-    It is of use while it `is_ready`. A row that Linux has dropped is left to the caller, who also explains a
-    file that cannot be read. One that no longer has its `stamp` raises ModelChangedError.
+    It is of use while it `is_ready`. A row beyond those bytes, or one that Linux has dropped, is left to the
+    caller, who also explains a file that cannot be read. One that has lost its `stamp` raises
+    ModelChangedError.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class CachedTable:
         self.is_ready = False
         self._path = path
         self._row_bytes = row_bytes
+        self._last = start + nbytes - row_bytes  # the greatest offset of a row that it has
         self._stamp = stamp
         self._deadline = deadline
         # Each lane has a context and an open file of its own, since every read changes their counters.
@@ -64,13 +66,21 @@ class CachedTable:
 
     def find(self, offsets: Sequence[int]) -> list[bytes | None]:
         """Returns a few rows, with None for each absent one. It uses no numpy, for a decode step's sake."""
-        file, nbytes = self._files[0].fileno(), self._row_bytes
-        rows = [cached_row(file, offset, nbytes) for offset in offsets]
-        self._note(len(rows), rows.count(None))
+        file, nbytes, last = self._files[0].fileno(), self._row_bytes, self._last
+        rows = [cached_row(file, offset, nbytes) if offset <= last else None for offset in offsets]
+        beyond = sum(offset > last for offset in offsets)
+        self._note(len(rows) - beyond, rows.count(None) - beyond)
         return rows
 
     async def gather(self, offsets: Offsets) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.bool_]]:
         """Returns [offsets][row_bytes], and which of those rows were found. One call at a time."""
+        if (within := offsets <= self._last).all():
+            return await self._read(offsets)
+        rows, found = np.empty((len(offsets), self._row_bytes), np.uint8), np.zeros(len(offsets), bool)
+        rows[within], found[within] = await self._read(offsets[within])
+        return rows, found
+
+    async def _read(self, offsets: Offsets) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.bool_]]:
         rows, loop = np.empty((len(offsets), self._row_bytes), np.uint8), asyncio.get_running_loop()
         lanes = min(max(len(offsets) // _LANE_ROWS, 1), len(self._files))
         shares = np.array_split(offsets, lanes), np.array_split(rows, lanes)
@@ -104,7 +114,7 @@ class CachedTable:
                 for each in self._files:  # a miss is to start no long read
                     os.posix_fadvise(each.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
                 self.is_ready = True
-                _log.info("the n-gram table is in the page cache")
+                _log.info("%d MiB of the n-gram table are in the page cache", nbytes >> 20)
                 return
             reason = "its file system does not offer that"
         except OSError as error:

@@ -44,13 +44,14 @@ def test_with_nothing_to_send_chunks_shrink_so_that_others_wait_only_seconds():
 
 @pytest.mark.parametrize(
     ("vram", "ram", "wanted", "is_cached"),
-    [(999, 48, True, True), (999, 48, False, False), (999, 24, True, False), (16, 48, True, False)],
+    [(999, 48, True, True), (999, 48, False, False), (999, 24, True, True), (16, 32, True, False)],
 )
 def test_the_ngram_table_gets_only_ram_that_nothing_else_needs(vram, ram, wanted, is_cached):
     budget = MemoryBudget("card", vram * GIB, 4 * GIB, ram * GIB)
     launch, model = launch_of("", "gpu", 4096, prefill=2048, ple_cache=wanted), describe(flash_next_header())
     planned = memory_plan(make_plan(model, launch, B580, budget), launch, budget)
-    assert planned.page_cache_bytes == is_cached * model.description.ngrams.rows.nbytes
+    spare = ram * GIB - planned.mirror_bytes - planned.host_buffer_bytes
+    assert planned.page_cache_bytes == is_cached * min(spare, model.description.ngrams.rows.nbytes)
     assert ("page cache" in str(planned)) == is_cached
 
 

@@ -191,11 +191,11 @@ async def test_a_few_tokens_get_their_rows_whatever_was_begun_before(stored, cac
             assert np.array_equal(rows, data[table.rows_for(earlier, tokens).ravel()])
 
 
-async def in_page_cache(table, reader):
-    feed = NgramFeed(table, reader, 0, page_cached=True)
+async def in_page_cache(table, reader, share=1.0):
+    feed = NgramFeed(table, reader, 0, page_cached=int(share * table.rows.nbytes))
     with anyio.fail_after(20):
-        await anyio.to_thread.run_sync(feed._whole._filler.join)
-    if feed.needs_drive:
+        await anyio.to_thread.run_sync(feed._in_ram._filler.join)
+    if not feed._in_ram.is_ready:
         pytest.skip("this file system cannot read without waiting")
     return feed
 
@@ -238,6 +238,24 @@ async def test_rows_that_linux_has_dropped_come_from_the_drive(stored, length):
         feed = await in_page_cache(table, reader)
         drop_from_page_cache(table, 0.4)
         await check_rows(feed, table, data, length)
+
+
+@pytest.mark.parametrize("length", [3, 1500])
+async def test_the_drive_is_asked_only_for_the_part_that_ram_has_no_room_for(stored, monkeypatch, length):
+    table, data = stored
+    asked = []
+    for name in ("gather", "start_burst"):
+
+        def noting(reader, path, offsets, *rest, read=getattr(DirectReader, name)):  # noqa: B008
+            asked.extend(offsets)
+            return read(reader, path, offsets, *rest)
+
+        monkeypatch.setattr(DirectReader, name, noting)
+    with DirectReader() as reader:
+        feed = await in_page_cache(table, reader, 0.6)
+        await check_rows(feed, table, data, length)
+        assert feed.needs_drive and feed._in_ram.is_ready
+    assert min(asked) + ROW_BYTES > START + 0.6 * data.nbytes
 
 
 async def test_the_page_cache_is_given_up_once_it_lacks_most_rows(stored, monkeypatch):

@@ -71,7 +71,7 @@ class _Fetch:
 class NgramFeed:
     """Gives each window the n-gram table's rows for its tokens, from RAM or from the disk.
 
-    With `page_cached` it has Linux keep the whole table, and goes to the disk only for what that lacks.
+    It has Linux keep the first `page_cached` bytes of the table, and goes to the disk only for what that lacks.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class NgramFeed:
         table: NgramTable,
         reader: DirectReader,
         cache_bytes: int = CACHE_BYTES,
-        page_cached: bool = False,
+        page_cached: int = 0,
     ) -> None:
         self._table = table
         self._reader = reader
@@ -87,14 +87,15 @@ class NgramFeed:
         self._cache = RowCache(table.rows.row_bytes, cache_bytes)
         self._fetch: _Fetch | None = None
         slab = table.rows
-        self._whole = None
+        self._in_ram = None
         if page_cached:
-            self._whole = reader.cached_table(slab.path, slab.offset, slab.nbytes, slab.row_bytes)
+            self._in_ram = reader.cached_table(slab.path, slab.offset, page_cached, slab.row_bytes)
+        self._is_partial = page_cached < slab.nbytes
 
     @property
     def needs_drive(self) -> bool:
         """Whether new rows come from the drive, so that their reads had better start before all else."""
-        return not (self._whole and self._whole.is_ready)
+        return self._is_partial or not (self._in_ram and self._in_ram.is_ready)
 
     def is_few(self, tokens: int) -> bool:
         """Says whether a window of so many tokens suits `fill`. Any window suits `filling`."""
@@ -111,10 +112,12 @@ class NgramFeed:
             return
         numbers = [number for text in further for number in self._table.rows_of_last(text)]
         slab, size = self._table.rows, self._row_bytes
-        if self._whole and self._whole.is_ready:
-            rows = self._whole.find([slab.offset + number * size for number in numbers])
-        else:
-            rows = [landed.get(number) or self._cache.find(number) for number in numbers]
+        rows: list[bytes | None] = [None] * len(numbers)
+        if self._in_ram and self._in_ram.is_ready:
+            rows = self._in_ram.find([slab.offset + number * size for number in numbers])
+        if None in rows:
+            pairs = zip(numbers, rows, strict=True)
+            rows = [row or landed.get(number) or self._cache.find(number) for number, row in pairs]
         missing = [number for number, row in zip(numbers, rows, strict=True) if row is None]
         offsets = [slab.offset + number * size for number in missing]
         if missing and fetch.burst:
@@ -190,8 +193,8 @@ class NgramFeed:
         slab = self._table.rows
         offsets = slab.offset + numbers * slab.row_bytes
         rows, found = np.empty((len(numbers), slab.row_bytes), np.uint8), np.zeros(len(numbers), bool)
-        if self._whole and self._whole.is_ready:
-            rows, found = await self._whole.gather(offsets)
+        if self._in_ram and self._in_ram.is_ready:
+            rows, found = await self._in_ram.gather(offsets)
         if len(places := np.flatnonzero(~found)):
             places = places[np.argsort(offsets[places])]
             rows[places] = await self._reader.gather(slab.path, offsets[places], slab.row_bytes, progress)

@@ -108,7 +108,9 @@ class Runner:
         self.on_card = not kernels.target.cpu  # so the host may spin without taking a core from kernels
         self._experts = sum(experts.count for experts in trunk_experts(model).values())
         memory = memory_plan(plan, launch, budget)
-        chunks = plan.chunk_costs(kernels.target, ngrams_in_ram=memory.page_cache_bytes > 0)
+        table = model.description.ngrams
+        is_in_ram = table is not None and memory.page_cache_bytes == table.rows.nbytes
+        chunks = plan.chunk_costs(kernels.target, ngrams_in_ram=is_in_ram)
         self.ready = Ready(
             memory=memory,
             pages=plan.programs.caches.config.pages,
@@ -154,9 +156,7 @@ class Runner:
                 self._settler,
                 launch.window_timeout,
             )
-        self._ngrams = None
-        if table := model.description.ngrams:
-            self._ngrams = NgramFeed(table, reader, page_cached=memory.page_cache_bytes > 0)
+        self._ngrams = NgramFeed(table, reader, page_cached=memory.page_cache_bytes) if table else None
         self._lookups = {
             shape: (binding.view(lookup.count), binding.view(lookup.rows))
             for shape, lookup in plan.programs.lookups.items()

@@ -24,6 +24,7 @@ from strata.worker.planning.plan import FRUGAL_PREFILL, MemoryBudget, Plan, make
 
 _WANTED_CONTEXT = 131_072  # coding agents need about this
 _WORTHWHILE = 0.05  # the growth of the expert slots for which int8 keys and values are taken
+_LEAST_CACHED_SHARE = 0.5  # of the n-gram table. Less would spare too few reads to be worth the RAM
 _KV_PER_SLOT_BYTE = 2  # a KV cache that outweighs the slots by more has starved them
 # The share of spare memory that the pool may take beyond one context. The rest of a card's lets a plan grow a
 # little when a fast kernel is set aside. Spare RAM has other users, so the pool takes little of that.
@@ -108,7 +109,7 @@ def memory_plan(plan: Plan, launch: WorkerLaunch, budget: MemoryBudget) -> Memor
 
 
 def _page_cache_bytes(plan: Plan, launch: WorkerLaunch, budget: MemoryBudget) -> int:
-    """Returns the size of the n-gram table, if the RAM that the plan leaves holds all of it, or else 0."""
+    """Returns how much of the n-gram table lies in the RAM that the plan leaves."""
     table = plan.programs.model.description.ngrams
     if not table or not launch.options.ple_cache or plan.on_disk:
         return 0
@@ -118,8 +119,8 @@ def _page_cache_bytes(plan: Plan, launch: WorkerLaunch, budget: MemoryBudget) ->
     else:
         spare += budget.host_bytes
     # Only one stage has the table, and the others are taken to leave as much of their shares.
-    share = launch.stage.ram_share if launch.stage else 1
-    return table.rows.nbytes if spare >= table.rows.nbytes * share else 0
+    nbytes = min(int(spare / (launch.stage.ram_share if launch.stage else 1)), table.rows.nbytes)
+    return nbytes if nbytes >= _LEAST_CACHED_SHARE * table.rows.nbytes else 0
 
 
 @dataclass(frozen=True)
