@@ -15,8 +15,9 @@ from strata.experts.upload import Uploader, record_copies
 from strata.ze.device import Device
 from strata.ze.memory import Buffer
 
-# With this many choices for each expert, nearly all are chosen, so they are sent before the router has run.
-_AHEAD_CHOICES = 4
+# With this many choices for each expert, all are sent before the router has run. Routers have favourites:
+# at 8 choices each, gpt-oss-120b's stand-in leaves half of them unchosen.
+_AHEAD_CHOICES = 10
 
 
 @dataclass

@@ -20,11 +20,11 @@ from tests.support.devices import DEVICES
 from tests.support.late_copies import delay_copies
 from tests.support.local_runner import local_runner
 
-PROMPT = random.Random(3).choices(range(tiny_model.VOCABULARY), k=75)
+PROMPT = random.Random(4).choices(range(tiny_model.VOCABULARY), k=85)
 EXPERTS = tiny_model.LAYERS * tiny_model.EXPERTS
 STEPS = 30
 SAMPLING = {"temperature": 1.0, "seed": 5}
-PREFILL = 35  # the last chunk is too short for its experts to be sent ahead
+PREFILL = 40  # the last chunk is too short for its experts to be sent ahead
 WITH_COPY_QUEUES = [name for name in DEVICES if name != "cpu"]
 
 # Slots on the device and in the mirror, and other options.
@@ -169,12 +169,21 @@ async def test_windows_that_are_concluded_late_keep_their_traffic_and_their_uses
 @pytest.mark.parametrize("mirror", [0, 5, EXPERTS])
 async def test_a_chunk_sends_each_absent_expert_once(path, mirror):
     async with local_runner(path, DEVICES[0], prefill=PREFILL, expert_cache=4, mirror=mirror) as local:
-        await local.answer([*PROMPT[:70], *PROMPT[:9]], 1)
+        await local.answer([*PROMPT[:80], *PROMPT[:9]], 1)
     (size,) = local.plan.pools
     *ahead, short = local.traffic[True]
     assert [traffic.link_bytes for traffic in ahead] == [(EXPERTS - 4) * size] * 2
     assert [traffic.disk_bytes for traffic in ahead] == [local.plan.on_disk * size] * 2
     assert 0 < short.link_bytes == (short.ram + short.disk) * size
+
+
+@pytest.mark.parametrize(("tokens", "sends_all"), [(PREFILL - 1, False), (PREFILL, True)])
+async def test_only_a_chunk_with_many_choices_sends_experts_that_it_may_not_choose(path, tokens, sends_all):
+    async with local_runner(path, DEVICES[0], prefill=PREFILL, expert_cache=4, mirror=EXPERTS) as local:
+        await local.answer([7] * tokens, 1)
+    (size,), (traffic,) = local.plan.pools, local.traffic[True]
+    assert traffic.ram < EXPERTS - 4
+    assert traffic.link_bytes == (EXPERTS - 4 if sends_all else traffic.ram) * size
 
 
 @pytest.mark.parametrize("device", WITH_COPY_QUEUES)

@@ -71,7 +71,7 @@ class _Fetch:
 class NgramFeed:
     """Gives each window the n-gram table's rows for its tokens, from RAM or from the disk.
 
-    It has Linux keep the first `page_cached` bytes of the table, and goes to the disk only for what that lacks.
+    It has Linux keep the first `page_cached` bytes of the table, and goes to the disk for the rest.
     """
 
     def __init__(
