@@ -335,7 +335,7 @@ class Scheduler:
         chosen = self._drafts.choose(requests, most_drafts, MAX_DECODE_ROWS - spare, spare)
 
         lease = None
-        is_current = all(len(each.prompt) <= each.scheduled == len(each.tokens) - 1 for each in requests)
+        is_current = all(request.scheduled + 1 == len(request.tokens) for request in requests)
         if is_current and self._is_steady(requests):
             lease = leasing.grant(requests, self.cache, self._drafts)
 
