@@ -76,9 +76,8 @@ class Archive:
 
     async def recall(self, request: RequestState) -> None:
         """Brings a file into the cache, if one has far more of the request's prompt than that does."""
-        if not request.cache_prompt or request.score_prompt or not self._takes_jobs:
+        if not request.cache_prompt or not (most := request.most_cached) or not self._takes_jobs:
             return
-        most = len(request.prompt) - 1  # the last token is needed for its logits
         self._cache.retain(request.tokens, most, request.cache_salt, LEAST_TOKENS)
         if most - self._cache.reusable(request.tokens, most, request.cache_salt) < LEAST_TOKENS:
             return

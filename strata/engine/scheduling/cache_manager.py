@@ -259,7 +259,7 @@ class CacheManager:
         if not self.prefix_cache or not request.cache_prompt or request in self._entries:
             return
         entry = self.prefix_cache.open(
-            request.tokens, _replaced_at(request), _most_cached(request), request.cache_salt
+            request.tokens, _replaced_at(request), request.most_cached, request.cache_salt
         )
         request.credit_cached(len(entry.tokens))
         self._give_entry(request, entry)
@@ -269,7 +269,7 @@ class CacheManager:
         entry, end = self._entries.get(earlier), earlier.scheduled
         if not self.prefix_cache or entry is None or earlier.steps_in_flight or request in self._entries:
             return False
-        most, lacking = _most_cached(request), pages_for(len(request.tokens)) - len(self.pages_of(earlier))
+        most, lacking = request.most_cached, pages_for(len(request.tokens)) - len(self.pages_of(earlier))
         return (
             request.cache_prompt
             and request.cache_salt == entry.salt
@@ -447,8 +447,3 @@ def _replaced_at(request: RequestState) -> int:
     """Returns how much of a request's prompt its next turn shares. The opening of the answer may change."""
     length = len(request.prompt)
     return max(request.turns[-1], length - LEAST_TOKENS) if request.turns else length
-
-
-def _most_cached(request: RequestState) -> int:
-    """Returns how much of a request's prompt may come from a cache. Its last token must give logits."""
-    return 0 if request.score_prompt else len(request.prompt) - 1

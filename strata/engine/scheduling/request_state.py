@@ -122,6 +122,11 @@ class RequestState:
         return len(self.prompt) + self.max_tokens - len(self.tokens)
 
     @property
+    def most_cached(self) -> int:
+        """How much of its prompt may come from a cache. The last token is needed for its logits."""
+        return 0 if self.score_prompt else len(self.prompt) - 1
+
+    @property
     def ended(self) -> bool:
         """Whether it is complete or cancelled. It may still hold its pages."""
         return self.phase in (RequestPhase.FINISHING, RequestPhase.FINISHED)
