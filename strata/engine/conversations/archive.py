@@ -5,6 +5,7 @@ No answer depends on it. Whatever goes wrong here costs a request the time to re
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -20,7 +21,7 @@ from strata.engine.conversations import folder
 from strata.engine.conversations.folder import AbandonedError, Folder, Stored
 from strata.engine.conversations.header import CHECKSUM, DamagedError, Header
 from strata.engine.conversations.memory import CacheMemory, Part
-from strata.engine.scheduling.prefix_cache import CacheEntry, PrefixCache, pages_for
+from strata.engine.scheduling.prefix_cache import CacheEntry, PrefixCache, SavedPage, pages_for
 from strata.engine.scheduling.prompt import Tokens
 from strata.engine.scheduling.request_state import RequestState
 
@@ -30,7 +31,7 @@ LEAST_TOKENS = 1024  # that a file must spare a prompt. Most side requests are s
 DISK_SECONDS = 60.0  # for one conversation's way in either direction, and for all at a shutdown
 _LOOK_SECONDS = 2.0  # for the search of the folder
 _MOST_JOBS = 64
-_READ_THREADS = 8  # checksums and page faults take longer than the drive
+_READ_THREADS = 8  # for pages; checksums and page faults take longer than the drive
 
 
 class Archive:
@@ -206,7 +207,10 @@ class Archive:
     async def _fill(self, stored: Stored, parts: list[tuple[int, Part]]) -> None:
         """Reads parts into the cache's memory. Unless cancelled, it returns once no thread writes."""
         assert self._memory
-        shares = [parts[first::_READ_THREADS] for first in range(_READ_THREADS)]
+        pages = [each for each in parts if isinstance(each[1], SavedPage)]
+        length = math.ceil(len(pages) / _READ_THREADS)
+        shares = [pages[first : first + length] for first in range(0, len(pages), length)]
+        shares += [[state] for state in parts[len(pages) :]]  # each is as large as many pages
         jobs = [partial(folder.read_parts, stored, share, self._memory) for share in shares]
         reading = asyncio.gather(
             *map(in_thread, [*jobs, partial(folder.touch, stored)]), return_exceptions=True

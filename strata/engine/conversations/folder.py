@@ -5,6 +5,7 @@ the same conversation, or one finds that the other has just removed a file.
 """
 
 import errno
+import mmap
 import os
 import secrets
 import shutil
@@ -28,12 +29,13 @@ from strata.engine.conversations.header import (
     encode,
 )
 from strata.engine.conversations.memory import CacheMemory, Part
-from strata.linux.files import drop_cached, whole_file
+from strata.linux.files import drop_cached, read_at_least, set_direct, whole_file
 
 SUFFIX = ".conversation"
 _MOST_FILES = 256
 _FREE_BYTES = 1 << 30  # that are left of the disk
 _ABANDONED_SECONDS = 3600  # after which an unfinished file is taken to be a killed server's
+_READ_BYTES = 8 << 20  # at once; smaller reads leave a drive well below its rate
 
 
 class AbandonedError(Exception):
@@ -46,6 +48,16 @@ class Stored(NamedTuple):
     path: Path
     header: Header
     start: int  # the offset of its first part
+
+
+class _Piece(NamedTuple):
+    """A stretch of a file, and its place in the prefix cache's memory."""
+
+    number: int  # of its part
+    at: int  # in the file
+    descriptor: int
+    offset: int
+    nbytes: int
 
 
 def conversations_dir() -> Path:
@@ -142,20 +154,43 @@ class Folder:
 
 def read_parts(stored: Stored, parts: Sequence[tuple[int, Part]], memory: CacheMemory) -> None:
     """Fills parts, each of which comes with its number in the file. Raises DamagedError or OSError."""
-    header, buffer = stored.header, memoryview(b"")
+    checksums, buffer = {number: 0 for number, _ in parts}, memoryview(b"")
     with stored.path.open("rb", buffering=0) as file:
-        for number, part in parts:
-            pages = min(number, header.pages)
-            at, checksum = stored.start + pages * memory.page_bytes + (number - pages) * memory.state_bytes, 0
-            for descriptor, offset, nbytes in memory.pieces(part):
-                buffer = buffer if len(buffer) >= nbytes else memoryview(bytearray(nbytes))
-                if os.preadv(file.fileno(), [data := buffer[:nbytes]], at) != nbytes:
-                    raise DamagedError
-                if os.pwrite(descriptor, data, offset) != nbytes:
+        with suppress(OSError):  # the page cache would cost a copy, and push out what is of more use
+            set_direct(file.fileno())
+        for run in _runs(stored, parts, memory):
+            start = run[0].at - run[0].at % mmap.PAGESIZE
+            needed = run[-1].at + run[-1].nbytes - start
+            aligned = needed + -needed % mmap.PAGESIZE
+            if len(buffer) < aligned:
+                buffer = memoryview(mmap.mmap(-1, aligned + mmap.PAGESIZE, mmap.MAP_PRIVATE))
+            try:
+                read_at_least(file.fileno(), start, needed, buffer[:aligned])
+            except EOFError:
+                raise DamagedError from None
+            for piece in run:
+                data = buffer[piece.at - start :][: piece.nbytes]
+                if os.pwrite(piece.descriptor, data, piece.offset) != piece.nbytes:
                     raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
-                at, checksum = at + nbytes, zlib.crc32(data, checksum)
-            if checksum != header.checksum(number):
-                raise DamagedError
+                checksums[piece.number] = zlib.crc32(data, checksums[piece.number])
+    if any(checksum != stored.header.checksum(number) for number, checksum in checksums.items()):
+        raise DamagedError
+
+
+def _runs(stored: Stored, parts: Sequence[tuple[int, Part]], memory: CacheMemory) -> Iterator[list[_Piece]]:
+    """Yields the parts' pieces, in runs that lie together in the file and make one read."""
+    run: list[_Piece] = []
+    for number, part in parts:
+        pages = min(number, stored.header.pages)
+        at = stored.start + pages * memory.page_bytes + (number - pages) * memory.state_bytes
+        for descriptor, offset, nbytes in memory.pieces(part):
+            if run and (at != run[-1].at + run[-1].nbytes or at - run[0].at >= _READ_BYTES):
+                yield run
+                run = []
+            run.append(_Piece(number, at, descriptor, offset, nbytes))
+            at += nbytes
+    if run:
+        yield run
 
 
 def touch(stored: Stored) -> None:
