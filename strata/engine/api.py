@@ -139,7 +139,8 @@ class Engine:
         if asked for, `Token`s and one `Done`. A fault of the device is a pause between two events; any read
         raises DeviceError if it cannot be got round.
         """
-        return Generation(self._events(partial(self._text.plain_reply, self._validator, prompt, sampling)))
+        prepare = partial(self._text.plain_reply, self._validator, prompt, sampling)
+        return Generation(self._events(prompt, prepare))
 
     async def profile(
         self, prompt: str | Sequence[int], *, by_kernel: bool = False, **sampling: Unpack[Sampling]
@@ -150,7 +151,9 @@ class Engine:
         """
         timings: list[WindowTiming] = []
         prepare = partial(self._text.plain_reply, self._validator, prompt, sampling)
-        async for _ in Generation(self._events(prepare, "kernels" if by_kernel else "window", timings)):
+        async for _ in Generation(
+            self._events(prompt, prepare, "kernels" if by_kernel else "window", timings)
+        ):
             pass
         return timings
 
@@ -161,7 +164,7 @@ class Engine:
         bytes}`. The events are `generate`'s, with `Reasoning` and those of tool calls among the `Token`s.
         """
         prepare = partial(self._text.chat_reply, self._validator, messages, options)
-        return Generation(self._events(prepare), options.get("json_schema"))
+        return Generation(self._events(messages, prepare), options.get("json_schema"))
 
     async def tokenize(self, text: str, *, special: bool = True, add_bos: bool = True) -> list[int]:
         """The ids that `generate(text)` would read. Without `special`, none is a control token."""
@@ -203,9 +206,15 @@ class Engine:
         return self._text.piece(token_id("token_bytes", id, self._validator.vocab_size))
 
     async def _events(
-        self, prepare: Callable[[], "Reply"], timing: Timing = None, timings: list[WindowTiming] | None = None
+        self,
+        prompt: object,
+        prepare: Callable[[], "Reply"],
+        timing: Timing = None,
+        timings: list[WindowTiming] | None = None,
     ) -> AsyncGenerator[Event, None]:
         """Prepares a request on a thread, submits it, and yields its events. Leaving withdraws it."""
+        if self._supervisor.reads_ngrams_from_disk:
+            self._supervisor.expect(await in_thread(partial(self._text.likely_ending, prompt)))
         reply = await in_thread(prepare)
         reply.request.timing = timing
         await self._supervisor.recall(reply.request)

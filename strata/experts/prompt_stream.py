@@ -20,6 +20,11 @@ from strata.ze.memory import Buffer
 _AHEAD_CHOICES = 10
 
 
+def least_choices_ahead(experts: int) -> int:
+    """Returns how many choices among a layer's `experts` a chunk must make to be sent them all, ahead."""
+    return _AHEAD_CHOICES * experts
+
+
 @dataclass
 class _Delivery:
     """One layer's absent experts, on their way into its area."""
@@ -27,6 +32,7 @@ class _Delivery:
     experts: Numbers  # in the order of their slots in the area
     unpacked: int  # how many of the first arrive as the file has them
     arrived: anyio.Event = field(default_factory=anyio.Event)
+    is_followed: bool = False  # whether the other area has been left to the next layer
 
 
 class PromptStreamer:
@@ -79,20 +85,29 @@ class PromptStreamer:
         first = next(iter(self._tiers.layers.values()))
         self._meter, self._progress = meter, progress
         async with anyio.create_task_group() as self._tasks:
-            if self._may_send_ahead and choices >= _AHEAD_CHOICES * first.count:
+            if self._may_send_ahead and choices >= least_choices_ahead(first.count):
                 self._send(first.layer)
             yield
+
+    @property
+    def is_sending_ahead(self) -> bool:
+        """Whether a layer's experts have been sent whose router has yet to run."""
+        return bool(self._deliveries)
+
+    async def fill_both_areas(self) -> None:
+        """Starts the delivery after the one that is under way, for a chunk that has to pause between layers.
+
+        No kernel may be running.
+        """
+        await self._follow(next(iter(self._deliveries)))
 
     async def receive(self, layer: int, chosen: Numbers) -> Addresses:
         """Waits until the experts that a layer's router chose are on the device, and returns their addresses.
 
         Since that router has run, the layer before is done with the other area, and the next may have it.
         """
-        was_sent_ahead = layer in self._deliveries
-        if was_sent_ahead:
-            await self._pack(layer)  # by way of the other area, so before the next layer is sent there
-            if layer in self._following:
-                self._send(self._following[layer])
+        if layer in self._deliveries:
+            await self._follow(layer)
         else:
             self._send(layer, chosen)
         delivery = self._deliveries.pop(layer)
@@ -109,6 +124,15 @@ class PromptStreamer:
     ) -> None:
         """Brings experts from the disk to the device, outside any chunk's deliveries."""
         await self._uploader.upload(self._tiers.pieces(layer, experts, targets), lambda _: progress())
+
+    async def _follow(self, layer: int) -> None:
+        """Starts the next layer's delivery, unless that has been done. The other area must be free."""
+        delivery = self._deliveries[layer]
+        if not delivery.is_followed:
+            delivery.is_followed = True
+            await self._pack(layer)  # by way of the other area, so before the next layer is sent there
+            if layer in self._following:
+                self._send(self._following[layer])
 
     async def _pack(self, layer: int) -> None:
         """Packs those of a layer's experts that arrive as the file has them."""

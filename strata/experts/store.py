@@ -162,6 +162,16 @@ class ExpertStore:
         self._meter.count(self._tiers.addresses(chosen))
         self._tables.addresses[chosen] = await self._streamer.receive(layer, chosen)
 
+    @property
+    def is_sending_ahead(self) -> bool:
+        """Whether the chunk that is running gets each layer's experts before their router has run."""
+        return self._streamer is not None and self._streamer.is_sending_ahead
+
+    async def send_further_ahead(self) -> None:
+        """Keeps the link busy while such a chunk pauses between two layers. No kernel may be running."""
+        assert self._streamer
+        await self._streamer.fill_both_areas()
+
     def note_short_layer(self, layer: int, ids: _Ids) -> Choices:
         """Counts what a short prompt's router chose, and returns where those experts lie."""
         chosen = self._note_choices(layer, ids) - self._placement.firsts[layer]

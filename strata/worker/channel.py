@@ -187,6 +187,11 @@ class EngineChannel(_Channel[FromWorker]):
         with suppress(OSError):  # whoever reads the channel finds out that the worker is gone
             self._flush()
 
+    def offer(self, message: ToWorker) -> None:
+        """Posts a message that may as well be lost, unless others are still waiting for room."""
+        if not self._unsent:
+            self.post(message)
+
     def _flush(self) -> bool:
         """Writes as much as the socket takes, and says whether that was all."""
         with suppress(BlockingIOError):

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 _ATTENTION_SECONDS = 5.0  # of a chunk, which other requests and a cancellation wait for
-_WORTHWHILE = 0.93  # of the time of the longest chunks, that others must come below
-_LEAD_INS = (2, 4)  # a first chunk may be this part of a whole one
+_WORTHWHILE = 0.97  # of the time of the longest chunks, that others must come below
+_LEAD_INS = (2, 3, 4, 6, 8, 12)  # a first chunk may be this part of a whole one
 _HORIZON = 4  # chunks; what lies further ahead changes nothing about the next
 
 
@@ -84,10 +84,15 @@ class ChunkCosts(msgspec.Struct, frozen=True):
         return max(1, min(self.most_rows, int(fitting)))
 
     def _divisions(self, tokens: int, longest: int, first: bool) -> Iterator[list[int]]:
-        """Yields ways to divide tokens: the longest chunks, equal ones, and those after a short lead-in."""
+        """Yields ways to divide tokens: the longest chunks, equal ones, and those after a short lead-in.
+
+        What the longest chunks leave over makes a lead-in that costs no further chunk.
+        """
         whole, rest = divmod(tokens, longest)
         yield [longest] * whole + [rest] * bool(rest)
         yield _evenly(tokens, longest)
+        if first and whole and rest:
+            yield [rest] + [longest] * whole
         for part in _LEAD_INS if first else ():
             if lead_in := min(tokens, longest) // part:
                 yield [lead_in, *_evenly(tokens - lead_in, longest)]

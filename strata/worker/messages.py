@@ -4,8 +4,8 @@ The engine sends `WorkerLaunch`, and gets `Planned`, any number of `Loading`, an
 Then it sends one `Window` at a time, and gets any number of `Beat` and a `StepOutput`. A window with a lease
 gets further answers, for as long as each says `continues`; a `Recall` ends them early, and under a grammar
 each of them is answered with `Masks`. The stages of a split pass a lease's steps round as a `Relay`. The
-worker exits after `Failed`, which may come at any time, and after `Planned` or `Surveyed` if that was the
-goal.
+worker takes an `Expect` at any time, and does not answer it. It exits after `Failed`, which may come at any
+time, and after `Planned` or `Surveyed` if that was the goal.
 """
 
 import math
@@ -28,6 +28,7 @@ MAX_DECODE_ROWS = 8
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 300
 LOOK_BACK = 7  # enough for the longest n-gram
+MAX_EXPECTED = 1024  # tokens; a drive needs longer for their rows than a request takes to prepare
 LEAST_AUTO_CONTEXT = 4096  # tokens; a worker chooses fewer only for a model that has no more
 
 Timing = Literal["window", "kernels"] | None  # how finely a window is timed
@@ -264,6 +265,12 @@ class Recall(msgspec.Struct, tag=True, frozen=True):
     """Ends the latest window's lease with the step that is running. It is ignored if the lease is over."""
 
 
+class Expect(msgspec.Struct, tag=True, frozen=True):
+    """The likely end of a prompt that is being prepared, whose n-gram rows are worth reading already."""
+
+    tokens: list[int]  # up to MAX_EXPECTED
+
+
 class Loading(msgspec.Struct, tag=True, frozen=True):
     """How far a worker has come with loading its model."""
 
@@ -363,5 +370,5 @@ class Failed(msgspec.Struct, tag=True, frozen=True):
     causes: Causes = {}  # the error's attributes
 
 
-ToWorker = WorkerLaunch | Window | Recall | Masks | Relay
+ToWorker = WorkerLaunch | Window | Recall | Masks | Relay | Expect
 FromWorker = Loading | Note | Planned | Surveyed | Ready | Beat | StepOutput | Failed

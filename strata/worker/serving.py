@@ -11,14 +11,15 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
+from strata._tasks import alongside
 from strata.worker.channel import WorkerChannel, first_of
 from strata.worker.execution.runner import Outcome, Runner
 from strata.worker.leases import Step, provisional_after, step_after
-from strata.worker.messages import Beat, Masks, Recall, Relay, StateCopy, StepOutput, ToWorker, Window
+from strata.worker.messages import Beat, Expect, Masks, Recall, Relay, StateCopy, StepOutput, ToWorker, Window
 
 _SPIN_SECONDS = 1e-3  # the next message usually comes sooner than a sleeper would wake
 _IDLE_CHECK_SECONDS = 0.4
@@ -50,14 +51,15 @@ class WindowLoop:
         self._beat_interval = min(1.0, timeout / 4)
         self._beat_due = 0.0
 
-    async def serve(self) -> NoReturn:
-        while True:
-            message = await self._receive()
-            self._beat_due = time.monotonic() + self._beat_interval
-            if isinstance(message, Relay):
-                await self._relay(message)
-            elif isinstance(message, Window):  # a Recall has crossed with the end of its lease
-                await self._run(message)
+    async def serve(self) -> None:
+        async with alongside(self._runner.read_expected):
+            while True:
+                message = await self._receive()
+                self._beat_due = time.monotonic() + self._beat_interval
+                if isinstance(message, Relay):
+                    await self._relay(message)
+                elif isinstance(message, Window):  # a Recall has crossed with the end of its lease
+                    await self._run(message)
 
     async def _run(self, window: Window) -> None:
         """Runs a window of the engine's, and the steps of its lease."""
@@ -80,8 +82,10 @@ class WindowLoop:
     def _step_after(self, outcome: Outcome, provisional: Step | None) -> Step | None:
         if not outcome.window.lease:
             return None
-        # Between two steps, the engine sends nothing but a Recall.
-        if self._recalled or self._channel.poll() is not None:
+        while isinstance(message := self._channel.poll(), Expect):
+            self._runner.expect(message.tokens)
+        # Between two steps, the engine sends nothing else but a Recall.
+        if self._recalled or message is not None:
             return None
         return step_after(outcome.window, outcome.sampled, outcome.guesses, provisional)
 
@@ -171,7 +175,11 @@ class WindowLoop:
         while True:
             deadline = asyncio.get_running_loop().time() + _IDLE_CHECK_SECONDS if on_card else None
             try:
-                return await first_of(self._sources, spin=spin, deadline=deadline)
+                message = await first_of(self._sources, spin=spin, deadline=deadline)
+                if not isinstance(message, Expect):
+                    return message
+                self._runner.expect(message.tokens)
+                spin = 0.0  # which would keep the loop from starting the reads
             except TimeoutError:
                 self._runner.device.check_status()
                 spin = 0.0

@@ -58,9 +58,20 @@ def test_the_ngram_table_gets_only_ram_that_nothing_else_needs(vram, ram, wanted
 def test_a_lead_in_hides_the_first_reads_of_ngrams_unless_a_further_chunk_costs_more():
     resident = costs_of(flash_next_header(), 999 * GIB, target=Target("gpu", 64, 16))
     lead_in, *rest = lengths(resident, 4096)
-    assert lead_in <= 2048 and resident.seconds(0, [lead_in, *rest]) < 0.93 * resident.seconds(0, [4096])
+    assert lead_in <= 1400 and resident.seconds(0, [lead_in, *rest]) < 0.93 * resident.seconds(0, [4096])
     assert lengths(resident, 300) == [300]
     assert lengths(costs_of(flash_next_header(), 40 * GIB, prefill=4096), 4096) == [4096]
+
+
+def test_what_the_longest_chunks_leave_over_goes_first_if_that_hides_reads():
+    costs = ChunkCosts(4096, per_row=1e-4, chosen_share=0.02, link=1.9, ngram_table=14)
+    assert lengths(costs, 4700) == [4096, 604]
+    assert lengths(replace(costs, ngram_row=8e-5), 4700) == [604, 4096]
+
+
+def test_a_chunk_is_taken_to_wait_for_its_experts_unless_they_are_sent_ahead():
+    costs = costs_of(qwen3_30b_header(), 18 * GIB, prefill=8192)
+    assert costs.short_rows == 159  # each row chooses 8 of 128, and 160 make 10 choices for each
 
 
 def test_chunks_are_evened_out_where_a_small_last_one_would_wait_for_the_link_or_the_disk():

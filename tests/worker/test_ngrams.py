@@ -9,6 +9,7 @@ import pytest
 
 from strata import ModelChangedError, ModelError
 from strata._errors import first_error
+from strata._tasks import alongside
 from strata.linux import aio, scattered
 from strata.ops.ngrams import MAX_NGRAM, NgramTable
 from strata.ops.weights import Slab
@@ -91,6 +92,37 @@ async def test_the_next_chunk_is_read_ahead(stored):
         rows, at_once = await fill(feed, [Segment(0, 100, text[100:], 0, [], text[93:100])])
     assert (first_at_once, at_once) == (False, True)
     assert np.array_equal(rows, data[table.rows_for([], text)[100:].ravel()])
+
+
+@pytest.mark.parametrize("turns", [0, 1, 3, 10, 40])
+@pytest.mark.parametrize("guess", ["right", "wrong"])
+async def test_no_row_is_read_twice_whenever_the_expected_prompt_comes(stored, monkeypatch, turns, guess):
+    table, data = stored
+    text, asked, gather = list(range(500)), [], DirectReader.gather
+    monkeypatch.setattr(DirectReader, "gather", lambda *given: asked.append(set(given[2])) or gather(*given))
+    with DirectReader() as reader:
+        feed = NgramFeed(table, reader)
+        async with alongside(feed.read_expected):
+            feed.expect(text if guess == "right" else text[::-1])
+            for _ in range(turns):
+                await anyio.lowlevel.checkpoint()
+            rows, _ = await fill(feed, [Segment(0, 0, text, 0, [])])
+    assert np.array_equal(rows, data[table.rows_for([], text).ravel()])
+    assert sum(map(len, asked)) == len(set.union(*asked))
+
+
+async def test_a_failed_read_of_expected_rows_is_left_to_the_window_that_needs_them(stored):
+    table, _ = stored
+    os.truncate(table.rows.path, 0)
+    with DirectReader() as reader, anyio.fail_after(20):
+        feed = NgramFeed(table, reader)
+        async with alongside(feed.read_expected):
+            feed.expect([1, 2, 3])
+            while feed._expects.is_set() or feed._reading.locked():  # noqa: ASYNC110
+                await anyio.sleep(0.001)
+        with pytest.raises(Exception) as raised:
+            await fill(feed, [Segment(0, 0, [1, 2, 3], 0, [])])
+    assert "ends before byte" in str(first_error(raised.value))
 
 
 async def test_the_last_row_is_read_and_a_cut_file_is_named(stored):

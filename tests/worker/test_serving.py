@@ -11,6 +11,7 @@ from strata.worker.channel import EngineChannel, WorkerChannel
 from strata.worker.draft_policy import DraftPolicy, Guess
 from strata.worker.execution.runner import Outcome
 from strata.worker.messages import (
+    Expect,
     Lease,
     Masks,
     Recall,
@@ -56,6 +57,12 @@ class CountingRunner:
         send(StepOutput(outcome.sampled, next_drafts=drafts, earlier=outcome.earlier))
 
     async def anticipate(self, window, sampled, guesses):
+        pass
+
+    def expect(self, tokens):
+        self.events.append(f"expect {tokens}")
+
+    async def read_expected(self):
         pass
 
 
@@ -166,3 +173,12 @@ async def test_a_provisional_step_is_undone_before_a_recalled_lease_ends():
         ]
     assert first.events == ["launch 2 3 4", "copy 0 to 3", "launch 5 6 7", "copy 3 to 0"]
     assert last.events[-2:] == ["skip", "answer 2"]
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+async def test_an_expected_prompt_is_passed_on_at_any_time_and_ends_no_lease(stages):
+    async with serving(stages) as (engine, *_, runner):
+        engine.offer(Expect([1]))
+        runner.during[11] = lambda: engine.offer(Expect([2]))
+        assert await tokens(engine, 10, lease(4), stages) == [11, 12, 13, 14, 15]
+    assert [each for each in runner.events if "expect" in each] == ["expect [1]", "expect [2]"]

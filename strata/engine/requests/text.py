@@ -1,6 +1,7 @@
 """Turns a caller's text or messages into a request, through the model's tokenizer and chat template."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from strata._checks import Checks
@@ -18,9 +19,12 @@ from strata.engine.requests.validation import RequestValidator, given_options, s
 from strata.engine.scheduling.prompt import Prompt
 from strata.images.processors import ImageProcessor
 from strata.weights.gguf_files.model_file import ModelFile
+from strata.worker.messages import MAX_EXPECTED
 
 _ALWAYS_COUNTED = 1 << 21  # characters, which take about a second
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average, in a longer prompt; prose and code have about 4
+_ENDING_CHARACTERS = 4 * MAX_EXPECTED
+_ENDING_MESSAGES = 32  # such as the results of many calls
 _BANNED = -100.0  # a logit bias
 
 _Infill = tuple[str, str, list[tuple[str, str]]]
@@ -42,6 +46,7 @@ class TextProcessor:
         template: str | None = None,
     ) -> None:
         """`template` replaces the file's own."""
+        self._vocab_size = vocab_size
         self._tokenizer = Tokenizer.from_model(file)
         self.has_tokenizer = self._tokenizer is not None
         if self._tokenizer is None and images:
@@ -94,6 +99,23 @@ class TextProcessor:
             len(prefix) + len(suffix) + sum(len(name) + len(text) for name, text in files), max_context
         )
         return infill_prompt(self._require_tokenizer("give the prompt as token ids"), *given)
+
+    def likely_ending(self, prompt: object) -> list[int]:
+        """Guesses the last ids of a prompt that nobody has checked: of ids, a text or messages.
+
+        It is quick however long that is, and gives none for what it cannot read.
+        """
+        if isinstance(prompt, list | tuple) and prompt and type(prompt[-1]) is int:
+            return [
+                each for each in prompt[-MAX_EXPECTED:] if type(each) is int and 0 <= each < self._vocab_size
+            ]
+        with suppress(RequestError):
+            if isinstance(prompt, list | tuple):
+                contents = checked_contents(prompt[-_ENDING_MESSAGES:])
+                prompt = "\n".join(each[-_ENDING_CHARACTERS:] for each in contents)
+            if isinstance(prompt, str) and self._tokenizer:
+                return self._tokenizer.encode_quoted(prompt[-_ENDING_CHARACTERS:])[-MAX_EXPECTED:]
+        return []
 
     def plain_reply(
         self, validator: RequestValidator, prompt: str | Sequence[int], sampling: Mapping[str, Any]

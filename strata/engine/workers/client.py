@@ -20,6 +20,7 @@ from strata.worker.channel import EngineChannel, ProtocolError
 from strata.worker.launch import WorkerLaunch
 from strata.worker.messages import (
     Beat,
+    Expect,
     Failed,
     FromWorker,
     Loading,
@@ -199,6 +200,10 @@ class Worker:
         if self.window and self.window.lease and not self._recalled:
             self._recalled = True
             self._channel.post(Recall())
+
+    def expect(self, tokens: list[int]) -> None:
+        """Tells it how a prompt is likely to end. It never waits or raises."""
+        self._channel.offer(Expect(tokens))
 
     def follow(self, step: Window | None) -> None:
         """Notes the step of a lease that is now in flight, or that there is none."""

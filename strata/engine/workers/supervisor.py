@@ -130,6 +130,16 @@ class Supervisor:
         """Returns once the state is `closed`, and every open request has been given its error."""
         await self._closed.wait()
 
+    @property
+    def reads_ngrams_from_disk(self) -> bool:
+        return bool(self.ready.chunks and self.ready.chunks.ngram_row)
+
+    def expect(self, tokens: list[int]) -> None:
+        """Has the n-gram rows of these tokens read, for a request that has yet to be submitted."""
+        if tokens and self._state.state == "ready":
+            for worker in self._launcher.pipeline.workers:
+                worker.expect(tokens)
+
     async def recall(self, request: RequestState) -> None:
         """Brings what the disk has of a request's prompt into the cache, before the request is submitted."""
         if self._archive:

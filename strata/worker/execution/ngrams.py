@@ -3,15 +3,17 @@
 import asyncio
 import operator
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NoReturn
 
 import anyio
 import anyio.lowlevel
 import numpy as np
 import numpy.typing as npt
 
+from strata._errors import ModelError
 from strata.linux.aio import DEPTH
 from strata.ops.ngrams import NgramTable
 from strata.weights.direct import Burst, DirectReader
@@ -21,6 +23,7 @@ Numbers = npt.NDArray[np.int64]
 Bytes = npt.NDArray[np.uint8]
 
 CACHE_BYTES = 98 << 20  # 1,048,576 rows of Flash-Next's table
+_EXPECTED_ROWS = 1024  # that are read at once; a prompt waits for so many at most, if the guess was wrong
 
 
 class RowCache:
@@ -86,6 +89,9 @@ class NgramFeed:
         self._row_bytes = table.rows.row_bytes
         self._cache = RowCache(table.rows.row_bytes, cache_bytes)
         self._fetch: _Fetch | None = None
+        self._reading = anyio.Lock(fast_acquire=True)  # of many rows
+        self._expected: Numbers = np.empty(0, np.int64)  # rows, with the likeliest to be needed first
+        self._expects = asyncio.Event()
         slab = table.rows
         self._in_ram = None
         if page_cached:
@@ -100,6 +106,27 @@ class NgramFeed:
     def is_few(self, tokens: int) -> bool:
         """Says whether a window of so many tokens suits `fill`. Any window suits `filling`."""
         return tokens <= MAX_DECODE_ROWS and tokens * len(self._table.sizes) <= DEPTH
+
+    def expect(self, tokens: list[int]) -> None:
+        """Has `read_expected` read the rows of a prompt's last tokens, until its first chunk comes.
+
+        Nobody knows yet where the new tokens begin, so the last go first.
+        """
+        self._expected = self._table.rows_for([], tokens).ravel()[::-1]
+        self._expects.set()
+
+    async def read_expected(self) -> NoReturn:
+        """Brings expected rows into the cache. A read that fails is left to the window that needs it."""
+        while True:
+            await self._expects.wait()
+            async with self._reading:
+                absent = self._expected[self._cache.absent(self._expected)]
+                numbers, self._expected = np.unique(absent[:_EXPECTED_ROWS]), absent[_EXPECTED_ROWS:]
+                if not len(self._expected):
+                    self._expects.clear()
+                if len(numbers):
+                    with suppress(ModelError):
+                        self._cache.put(numbers, await self._read(numbers, lambda: None))
 
     async def begin(self, texts: list[list[int]], spin: bool = False) -> None:
         """Starts reading the rows of each text's last token, unless those are on their way already."""
@@ -163,26 +190,34 @@ class NgramFeed:
         ).ravel()
         rows = np.frombuffer(target, np.uint8).reshape(-1, self._table.rows.row_bytes)[: len(numbers)]
         count.cast("I")[0] = len(numbers)
-        absent, filled = self._cache.absent(numbers), anyio.Event()
-        rows[~absent] = self._cache.get(numbers[~absent])
+        self._expected, filled = self._expected[:0], anyio.Event()
+
+        def take_cached(places: Numbers) -> Numbers:
+            """Writes the rows that are cached, and returns the places of the others."""
+            is_absent = self._cache.absent(numbers[places])
+            rows[places[~is_absent]] = self._cache.get(numbers[places[~is_absent]])
+            return places[is_absent]
+
+        absent, was_reading = take_cached(np.arange(len(numbers))), self._reading.locked()
 
         async def work() -> None:
-            if absent.any():
-                places = np.flatnonzero(absent)
-                rows[places] = read = await self._read(numbers[places], progress)
+            if len(absent):
+                async with self._reading:
+                    places = take_cached(absent) if was_reading else absent
+                    rows[places] = read = await self._read(numbers[places], progress)
                 filled.set()
                 await anyio.lowlevel.checkpoint()  # the device gets its work first
                 if self.needs_drive:
                     self._cache.put(numbers[places], read)
             for segment in segments:
                 if segment.upcoming:
-                    ahead = self._table.rows_for(
-                        [*segment.earlier, *segment.tokens], segment.upcoming
-                    ).ravel()
-                    ahead = np.unique(ahead[self._cache.absent(ahead)])
-                    self._cache.put(ahead, await self._read(ahead, progress))
+                    earlier = [*segment.earlier, *segment.tokens]
+                    ahead = self._table.rows_for(earlier, segment.upcoming).ravel()
+                    async with self._reading:
+                        ahead = np.unique(ahead[self._cache.absent(ahead)])
+                        self._cache.put(ahead, await self._read(ahead, progress))
 
-        if not absent.any():
+        if not len(absent):
             filled.set()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(work)

@@ -150,6 +150,11 @@ class Replayer:
                 pending, submitted = [], 0
             if isinstance(recorded.stop, Lookup):
                 assert hooks.fill
+                if self._store.is_sending_ahead:
+                    if pending:
+                        await self._run_lists(pending, submitted, rows, hooks)
+                    pending, submitted = [], 0
+                    await self._store.send_further_ahead()
                 submitted = self._submit_rest(pending, submitted)
                 await hooks.fill()
             elif (cut := recorded.stop) and cut.decode:

@@ -109,8 +109,8 @@ class Runner:
         self._experts = sum(experts.count for experts in trunk_experts(model).values())
         memory = memory_plan(plan, launch, budget)
         table = model.description.ngrams
-        is_in_ram = table is not None and memory.page_cache_bytes == table.rows.nbytes
-        chunks = plan.chunk_costs(kernels.target, ngrams_in_ram=is_in_ram)
+        in_ram = memory.page_cache_bytes / table.rows.nbytes if table else 0.0
+        chunks = plan.chunk_costs(kernels.target, ngrams_in_ram=in_ram)
         self.ready = Ready(
             memory=memory,
             pages=plan.programs.caches.config.pages,
@@ -318,6 +318,16 @@ class Runner:
             and self._ngrams.is_few(len(texts))
         ):
             await self._ngrams.begin(texts, self.on_card)
+
+    def expect(self, tokens: list[int]) -> None:
+        """Has `read_expected` read the n-gram rows of a prompt's likely ending."""
+        if self._ngrams:
+            self._ngrams.expect(tokens)
+
+    async def read_expected(self) -> None:
+        """Reads what is expected, beside the windows, until it is cancelled."""
+        if self._ngrams:
+            await self._ngrams.read_expected()
 
     async def _encode(self, image: Encoding, progress: Callable[[], None]) -> None:
         """Takes an image file through the vision tower, and stores its rows."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from strata.experts.prompt_stream import least_choices_ahead
 from strata.experts.sizing import Pool
 from strata.ops.catalogue import Target
 from strata.worker.chunks import ChunkCosts
@@ -28,9 +29,12 @@ def chunk_costs(programs: Programs, lists: ListPlan, pools: Mapping[int, Pool], 
         rate = target.units * _MULTIPLY_ADDS["xmx" if target.trusts("matmul_xmx") else "plain"]
     memory, ngrams = _MEMORY_RATES[target.shape], description.ngrams
     absent = sum(size * (pool.experts - pool.own) for size, pool in pools.items())
+    waiting = [shape.rows for shape in programs.short]  # the most rows of chunks that wait for their experts
+    if description.experts:
+        waiting.append((least_choices_ahead(description.experts[0].count) - 1) // programs.most_chosen)
     return ChunkCosts(
         most_rows=lists.chunk_rows,
-        short_rows=max((shape.rows for shape in programs.short), default=0),
+        short_rows=max(waiting, default=0),
         per_row=sum(lists.row_work.values()) / rate,
         per_pair=sum(map(pair_work, programs.model.trunk_attention)) / rate,
         dense=sum(matrix.storage.nbytes for matrix in description.matrices) / memory,

@@ -140,9 +140,10 @@ class Plan:
     def host_buffer_bytes(self) -> int:
         return _host_bytes(self.layout, self.programs)
 
-    def chunk_costs(self, target: Target, *, ngrams_in_ram: bool = False) -> ChunkCosts:
+    def chunk_costs(self, target: Target, *, ngrams_in_ram: float = 0.0) -> ChunkCosts:
+        """Returns what chunks cost, if the page cache has this share of the n-gram table."""
         costs = chunk_costs(self.programs, self.lists, self.pools, target)
-        return replace(costs, ngram_row=0.0) if ngrams_in_ram else costs
+        return replace(costs, ngram_row=(1 - ngrams_in_ram) * costs.ngram_row)
 
 
 def make_plan(model: Architecture, launch: WorkerLaunch, target: Target, budget: MemoryBudget) -> Plan:
