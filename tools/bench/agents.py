@@ -1,10 +1,11 @@
 """Measures what drafts from repeated text and batching gain, and what a turn waits for.
 
-python -m tools.bench.agents drafts|streams|waits MODEL [--repeats N] [flags of strata-serve]
+python -m tools.bench.agents drafts|streams|turns|steps MODEL [--repeats N] [flags of strata-serve]
 
 drafts   a real model rewrites a pasted source file, and writes prose
 streams  eight requests at once
-waits    how long the card waits within short prompts and decode steps, as it does for n-gram rows
+turns    the first token after new ones on 8,192 cached, by which a table of n-grams on disk is judged
+steps    how long the card waits for the host in a decode step, or with --mtp in a round of rigged drafts
 """
 
 import argparse
@@ -34,7 +35,7 @@ _TASKS = {
 }
 _TOKENS = 256
 _STREAMS = 8
-_PROMPTS = (32, 300, 1500, 4096)
+_CACHED, _PROMPTS = 8192, (32, 300, 1500, 4096)
 # As in `strata bench`: random output uses the experts evenly.
 _AT_RANDOM: dict[str, Any] = {"temperature": 100, "top_k": 0, "top_p": 1, "ignore_eos": True}
 
@@ -59,7 +60,7 @@ async def _explain(name: str, engine: strata.Engine, streams: int) -> None:
     """Prints where a step's time goes, half-way through the requests."""
     asked = [engine.profile(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM) for _ in range(streams)]
     windows, *_ = await asyncio.gather(*asked)
-    print(step_line(name, step_times(windows[_TOKENS // 4 : -_TOKENS // 4])))
+    print(step_line(name, step_times(windows[len(windows) // 4 : -len(windows) // 4])))
 
 
 async def _drafts(opened: _Open, repeats: int) -> None:
@@ -99,19 +100,33 @@ async def _streams(opened: _Open, repeats: int) -> None:
         await _explain(f"{_STREAMS} streams", engine, _STREAMS)
 
 
-async def _waits(opened: _Open, repeats: int) -> None:
+async def _turns(opened: _Open, repeats: int) -> None:
+    async def first_token(count: int) -> float:
+        await asyncio.sleep(0.2)  # a tool runs, and the last turn is saved
+        text.extend(_random_ids(engine, count))
+        began = time.perf_counter()
+        ids, done = await _finish(engine.generate(text, max_tokens=1))
+        seconds = time.perf_counter() - began
+        assert done.cached_tokens >= len(text) - count - 1
+        text.extend(ids)
+        return seconds
+
     async with opened(spec=0) as engine:
-        await _finish(engine.generate(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM))
+        text = _random_ids(engine, _CACHED)
+        text += (await _finish(engine.generate(text, max_tokens=_TOKENS // 4, **_AT_RANDOM)))[0]
         for count in _PROMPTS:
-            asked = (engine.profile(_random_ids(engine, count), max_tokens=1) for _ in range(1 + repeats))
-            _, *runs = [await each for each in asked]  # the first warms up
-            busy = statistics.median(sum(window.device_seconds for window in run) for run in runs)
-            idle = statistics.median(sum(window.stalled_seconds for window in run) for run in runs)
-            print(f"{count} tokens: {busy * 1e3:.1f} ms in kernels, and {idle * 1e3:.1f} waiting", flush=True)
-        await _explain("decode", engine, 1)
+            (seconds,) = await _in_turns(repeats, partial(first_token, count))
+            print(f"{count} tokens: the first token after {seconds * 1e3:.1f} ms", flush=True)
 
 
-_TESTS = {"drafts": _drafts, "streams": _streams, "waits": _waits}
+async def _steps(opened: _Open, repeats: int) -> None:
+    async with opened() as engine:
+        await _finish(engine.generate(_random_ids(engine, 8), max_tokens=_TOKENS, **_AT_RANDOM))
+        for _ in range(repeats):
+            await _explain(f"decode on {engine.info.device}", engine, 1)
+
+
+_TESTS = {"drafts": _drafts, "streams": _streams, "turns": _turns, "steps": _steps}
 
 
 def main() -> None:

@@ -1,12 +1,14 @@
 """Writes the stand-in: a GGUF with Qwen3.8-Flash-Next's shapes, filled with noise.
 
-    python -m tools.bench.standin OUTPUT [--layers 48] [--experts 512] [--mix q2_0] [--hollow]
+    python -m tools.bench.standin OUTPUT [--layers 48] [--experts 512] [--mix q2_0] [--table small] [--hollow]
 
 It takes 38 GB at full size, and llama.cpp loads it. It has no tokenizer, so it takes token ids, and its
 n-gram table is a hundredth of the real one. Its routers are noise and its logits are flat, so it says nothing
 of hit rates or of drafts, and engines are compared on it by logits, never by greedy ids.
 
 With `--mix iq3_s` its experts have the types of the IQ3_S release: 54 GB, or 29 GB with `--experts 256`.
+With `--table full` its n-gram table has the real size, 29 GB. `--table hole` declares such a table and leaves
+a hole in its place, for a model that is given `--ple-gguf`.
 """
 
 import argparse
@@ -24,7 +26,7 @@ _LETTERS = {"q": "Q2_0", "d": "IQ2_S", "e": "IQ3_XXS", "f": "IQ3_S", "g": "IQ4_X
 
 END_OF_TURN = 248_046  # the id that the engine takes to end a turn
 
-_NGRAM_ROWS = [200_003 + 10 * head for head in range(16)]
+_NGRAM_ROWS = {"small": 200_000, "full": 20_000_000, "hole": 20_000_000}  # about, for each of 16 heads
 _NGRAM_TABLE = "per_layer_token_embd"
 _CONSTANTS = {"ssm_a": -0.1, "ssm_dt.bias": 0.0}  # and every norm is 1
 # Any other matrix is Q4_K, but for those of the hyper-connections, which are BF16.
@@ -38,25 +40,32 @@ _TYPES = {
 
 
 def write(
-    target: Path, layers: int = 48, experts: int = 512, mix: str = "q2_0", hollow: bool = False
+    target: Path,
+    layers: int = 48,
+    experts: int = 512,
+    mix: str = "q2_0",
+    hollow: bool = False,
+    table: str = "small",
 ) -> Path:
     """Writes the stand-in.
 
     A `hollow` file is sparse and reads as zeros, which is enough for a memory plan.
     """
     noise, outputs = Noise(), []
+    ngram_rows = [_NGRAM_ROWS[table] + 3 + 10 * head for head in range(16)]
     for name, shape in flash_next.shapes(layers, experts):
         layer, role = layer_and_role(name)
         if role == _NGRAM_TABLE:
-            shape = (shape[0], sum(_NGRAM_ROWS))
+            shape = (shape[0], sum(ngram_rows))
         if "norm" in role or role in _CONSTANTS:
             kind, chunks = BY_NAME["F32"], constant(shape, _CONSTANTS.get(role, 1.0))
         else:
             kind = BY_NAME[type_of(role, MIXES[mix][layer])]
             # An embedding has entries of size 1, and a matrix keeps the size of its input.
             chunks = noise.chunks(kind, shape, 1.0 if "token_embd" in role else shape[0] ** -0.5)
-        outputs.append(Output(name, kind, shape, () if hollow else chunks))
-    keys = flash_next.settings(layers, experts, _NGRAM_ROWS) | {
+        is_hole = hollow or (role, table) == (_NGRAM_TABLE, "hole")
+        outputs.append(Output(name, kind, shape, () if is_hole else chunks))
+    keys = flash_next.settings(layers, experts, ngram_rows) | {
         # llama.cpp wants these two as well.
         "vocab_size": flash_next.VOCABULARY,
     }
@@ -92,10 +101,11 @@ def main() -> None:
     parser.add_argument("--layers", type=int, choices=range(4, 49), default=48, metavar="4..48")
     parser.add_argument("--experts", type=int, choices=range(10, 513), default=512, metavar="10..512")
     parser.add_argument("--mix", choices=MIXES, default="q2_0", help="the experts' types")
+    parser.add_argument("--table", choices=_NGRAM_ROWS, default="small", help="of n-grams")
     parser.add_argument("--hollow", action="store_true", help="a sparse file of zeros, for memory plans")
     given = parser.parse_args()
     try:
-        write(given.output, given.layers, given.experts, given.mix, given.hollow)
+        write(given.output, given.layers, given.experts, given.mix, given.hollow, given.table)
     except OSError as error:
         raise SystemExit(f"cannot write {given.output}: {error.strerror}") from None
 
