@@ -5,10 +5,14 @@ import logging
 import reprlib
 import secrets
 from collections.abc import Collection, Mapping, Set
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
+from functools import cache
+from itertools import compress
 from numbers import Integral
 from typing import Annotated, Any, NamedTuple, Self, cast
 
+import msgspec
 from msgspec import Meta
 
 from strata._checks import Checks
@@ -145,6 +149,11 @@ def token_id(name: str, value: object, vocab_size: int) -> int:
     return token
 
 
+@cache
+def _token_ids(vocab_size: int) -> type[list[int]]:
+    return list[Annotated[int, Meta(ge=0, lt=vocab_size)]]
+
+
 def id_sequence(name: str, value: object) -> Collection[object]:
     """Returns `value` if it is a list, a tuple or a flat array. The ids inside are still to be checked."""
     is_flat = isinstance(value, Collection) and getattr(value, "ndim", 1) == 1
@@ -237,7 +246,7 @@ class RequestValidator:
             mask=self._mask(options["allowed_tokens"]) if "allowed_tokens" in options else None,
             stop_ids=frozenset() if options["ignore_eos"] else self.stop_ids,
             score_prompt=options["prompt_logprobs"],
-            turns=[at for at, token in enumerate(ids[:-1], 1) if token in turn_ends],
+            turns=list(compress(range(1, len(ids)), map(turn_ends.__contains__, ids))),
             cache_prompt=options["cache_prompt"],
             # Only a digest is kept, since a salt may be long and is a secret.
             cache_salt=hashlib.sha256(options["cache_salt"].encode(errors="surrogatepass")).digest(),
@@ -254,9 +263,8 @@ class RequestValidator:
             raise too_long(f"{len(prompt)} tokens", self.max_context, len(prompt))
         if len(prompt) == self.max_context and generates:
             raise too_long(f"{len(prompt)} tokens, and one to generate", self.max_context, len(prompt))
-        ids = cast(list[int], list(prompt))
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:  # at the speed of C
-            return ids
+        with suppress(msgspec.ValidationError):  # at the speed of C, since every turn brings all ids again
+            return msgspec.convert(prompt, _token_ids(self.vocab_size))
         return [token_id("the prompt", token, self.vocab_size) for token in prompt]
 
     def _sampler(self, options: Mapping[str, Any], prompt_length: int) -> Sampler:

@@ -60,7 +60,7 @@ async def _plain_echo(engine: strata.Engine, fields: _CompletionFields, prompt: 
 
 def _prompts(fields: _CompletionFields) -> list[str | list[int]]:
     given = fields.prompt
-    is_one = isinstance(given, str) or all(isinstance(item, int) for item in given)
+    is_one = isinstance(given, str) or set(map(type, given)) <= {int}
     prompts = cast(list[str | list[int]], [given] if is_one else given)
     if any(isinstance(prompt, int) for prompt in prompts):
         raise strata.RequestError("`prompt` must be a text, a list of ids, or a list of those")
