@@ -15,7 +15,10 @@ _SHORTEST_NAP = 150e-6
 LONGEST_NAP = 25e-3
 _SPIN_MARGIN = 1e-3  # either side of the expected finish
 _SPIN_SLICE = 250e-6  # between turns for other tasks
-_LONGEST_WAKE = 5e-3  # without a nap
+_LONGEST_TURN = 5e-3  # of a run of brief waits, for which other tasks do not run
+# After a nap the host's code has left the core's caches, and takes twice as long to start the next step.
+_SPUN_THROUGH = 6e-3  # so work that is shorter than this is awaited without one
+_LONGEST_WAKE = 25e-3  # without a nap
 
 _EARLY = 0.92  # the part of the expected duration that is slept through
 _RECENT_RUNS = 8
@@ -53,7 +56,7 @@ def next_delay(elapsed: float, expected: float | None) -> float:
     """
     if expected is None:
         delay = elapsed / 8
-    elif abs(elapsed - expected) < _SPIN_MARGIN:
+    elif elapsed < expected < _SPUN_THROUGH or abs(elapsed - expected) < _SPIN_MARGIN:
         return 0.0
     else:
         until_near = min(_EARLY * expected, expected - _SPIN_MARGIN) - elapsed
@@ -102,7 +105,7 @@ async def poll(step: Callable[[], float | None]) -> None:
 
 def turn_is_due() -> bool:
     """Says whether a run of brief waits, which only spin, has kept the loop from other tasks for too long."""
-    return time.monotonic() - _turn_taken > _LONGEST_WAKE
+    return time.monotonic() - _turn_taken > _LONGEST_TURN
 
 
 async def take_turn() -> None:

@@ -173,6 +173,9 @@ async def test_polls_that_end_at_once_do_not_starve_a_thread_or_its_future():
 
 def test_a_gpu_is_spun_on_only_near_the_expected_finish():
     assert next_delay(0.0199, 0.02) == 0
+    assert (
+        next_delay(0, 0.003) == 0 < next_delay(0.005, 0.003)
+    )  # short work is spun through, until it is late
     assert next_delay(0.05, 0.02) > 0
     assert 0.01 < next_delay(0, 0.02) < 0.02
     assert all(0 < next_delay(3600, expected) < 0.1 for expected in (None, 0.02, 1e6))
