@@ -1,7 +1,7 @@
 """Has each window's experts where its kernels will look for them, and learns from what was chosen."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -58,12 +58,18 @@ class ExpertUsage:
     prompt: bool
     rows: int
     meter: TrafficMeter  # what the host counted while it ran
-    tallies: _Tally | None  # each expert's uses, unless the host noted them at a prompt's cuts
+    # The device's tallies before and after it, unless the host noted the uses at a prompt's cuts.
+    tallied: tuple[_Tally, _Tally] | None
     addresses: Addresses | None  # that it ran with, if the host did not count its traffic at cuts
 
     @cached_property
+    def tallies(self) -> _Tally:
+        """Each expert's uses."""
+        assert self.tallied
+        return self.tallied[1] - self.tallied[0]
+
+    @cached_property
     def chosen(self) -> Numbers:
-        assert self.tallies is not None
         return np.flatnonzero(self.tallies != 0)  # several times faster on truth values than on counts
 
 
@@ -136,10 +142,9 @@ class ExpertStore:
             self._placement.empty_lent_slots()
             self._publish_all()
 
-    @asynccontextmanager
-    async def window(
+    def window(
         self, rows: int, chosen: int, progress: Callable[[], None], *, prompt: bool, long: bool
-    ) -> AsyncIterator[None]:
+    ) -> AbstractAsyncContextManager[None]:
         """Owns the transfers of one window, each of whose rows takes `chosen` experts of a layer.
 
         A `long` prompt chunk streams whole layers of them, and needs `vacate` first.
@@ -147,13 +152,16 @@ class ExpertStore:
         self._prompt, self._rows, self._was_cut = prompt, rows, False
         self._progress = progress
         if long and self._streamer:
-            async with self._streamer.chunk(rows * chosen, self._meter, progress):
-                yield
+            return self._streaming(self._streamer, rows * chosen)
+        if self._mover.advance():
             self._publish_all()
-        else:
-            if self._mover.advance():
-                self._publish_all()
+        return nullcontext()
+
+    @asynccontextmanager
+    async def _streaming(self, streamer: PromptStreamer, choices: int) -> AsyncIterator[None]:
+        async with streamer.chunk(choices, self._meter, self._progress):
             yield
+        self._publish_all()
 
     async def stream_layer(self, layer: int, ids: _Ids) -> None:
         """Returns once all the experts that a prompt chunk's router chose have an address on the device."""
@@ -272,11 +280,11 @@ class ExpertStore:
         """Returns the record of the window that has just ended. It is quick, since the device is idle."""
         self.learn()
         before, self._tallied = self._tallied, self._tables.tallies.copy()
-        tallies = None if self._was_cut and self._prompt else self._tallied - before
+        tallied = None if self._was_cut and self._prompt else (before, self._tallied)
         addresses = None if self._was_cut else self._published
-        self._unlearned = ExpertUsage(self._prompt, self._rows, self._meter, tallies, addresses)
+        self._unlearned = ExpertUsage(self._prompt, self._rows, self._meter, tallied, addresses)
         self._meter = TrafficMeter()
-        if self._note_fetched():
+        if self._streamer and self._note_fetched():
             self._published = self._tables.addresses.copy()
         return self._unlearned
 
@@ -297,7 +305,7 @@ class ExpertStore:
         usage, self._unlearned = self._unlearned, None
         if usage is None:
             return
-        if usage.tallies is not None:
+        if usage.tallied:
             self._placement.note(usage.chosen, usage.tallies[usage.chosen] * _weight(usage.rows))
         self._placement.age(min(usage.rows, _PROMPT_STEPS))
         self._steps += 1

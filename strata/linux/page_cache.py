@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -25,13 +26,16 @@ def fill_page_cache(file: int, start: int, nbytes: int, stop: threading.Event) -
     return start >= end
 
 
-def cached_row(file: int, offset: int, nbytes: int) -> bytes | None:
-    """Returns a row, or None unless all of it is in the page cache."""
-    row = bytearray(nbytes)
-    try:
-        return bytes(row) if os.preadv(file, [row], offset, os.RWF_NOWAIT) == nbytes else None
-    except OSError:
-        return None
+def cached_rows(file: int, offsets: Sequence[int], nbytes: int) -> list[bytes | None]:
+    """Returns a few rows, with None for each that is not all in the page cache."""
+    rows: list[bytes | None] = []
+    into = [bytearray(nbytes)]
+    for offset in offsets:
+        try:
+            rows.append(bytes(into[0]) if os.preadv(file, into, offset, os.RWF_NOWAIT) == nbytes else None)
+        except OSError:
+            rows.append(None)
+    return rows
 
 
 def read_cached(

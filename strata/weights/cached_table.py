@@ -16,7 +16,7 @@ from strata._deadlines import move_on_after
 from strata._errors import ModelError
 from strata.linux import aio
 from strata.linux.machine import default_threads
-from strata.linux.page_cache import cached_row, fill_page_cache, read_cached
+from strata.linux.page_cache import cached_rows, fill_page_cache, read_cached
 from strata.linux.scattered import Offsets
 from strata.weights.gguf_files.fingerprint import Stamp
 
@@ -66,11 +66,13 @@ class CachedTable:
 
     def find(self, offsets: Sequence[int]) -> list[bytes | None]:
         """Returns a few rows, with None for each absent one. It uses no numpy, for a decode step's sake."""
-        file, nbytes, last = self._files[0].fileno(), self._row_bytes, self._last
-        rows = [cached_row(file, offset, nbytes) if offset <= last else None for offset in offsets]
-        beyond = sum(offset > last for offset in offsets)
-        self._note(len(rows) - beyond, rows.count(None) - beyond)
-        return rows
+        within = [offset for offset in offsets if offset <= self._last]
+        rows = cached_rows(self._files[0].fileno(), within, self._row_bytes)
+        self._note(len(rows), rows.count(None))
+        if len(within) == len(offsets):
+            return rows
+        found = iter(rows)
+        return [next(found) if offset <= self._last else None for offset in offsets]
 
     async def gather(self, offsets: Offsets) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.bool_]]:
         """Returns [offsets][row_bytes], and which of those rows were found. One call at a time."""
@@ -110,7 +112,9 @@ class CachedTable:
             file, row_bytes = self._files[0].fileno(), self._row_bytes
             # tmpfs, ZFS and others cannot read without waiting, so the first row tries that.
             os.pread(file, row_bytes, start)
-            if cached_row(file, start, row_bytes) and fill_page_cache(file, start, nbytes, self._closing):
+            if cached_rows(file, [start], row_bytes)[0] and fill_page_cache(
+                file, start, nbytes, self._closing
+            ):
                 for each in self._files:  # a miss is to start no long read
                     os.posix_fadvise(each.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
                 self.is_ready = True

@@ -31,6 +31,8 @@ def step_after(
     accepted = window.accepted_ids(sampled)
     if min(room := _room(window, accepted)) < 0:
         return None
+    if not (provisional or any(guesses) or any(lease.repeats)):  # the device is waiting, so weigh nothing
+        return Step(window.next_step(accepted, [[] for _ in accepted]), [])
     chains = [
         lease.policy.best([repeat, layer_chain(own)])
         for repeat, own in zip(lease.repeats_after(accepted), guesses or [[]] * len(accepted), strict=True)

@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -250,9 +249,8 @@ class Runner:
         `progress` is called whenever there is some, and `launched` whenever the host is about to wait for
         the device. By its first return, the last outcome must have been concluded.
         """
-        hooks = Hooks(progress, launched, None)
         if not window.segments:
-            await self._prepare(window, copy, hooks)
+            await self._prepare(window, copy, Hooks(progress, launched, None))
             if window.image:
                 await self._encode(window.image, progress)
             return Outcome(window, self._ended_transfers())
@@ -261,9 +259,14 @@ class Runner:
         rows = sum(len(segment.tokens) for segment in window.segments)
         body = self.plan.programs.body_for(rows, prompt=window.prompt)
         # The reads start first, since the drive is slowest.
-        async with self._reading_ngrams(window, body, rows, progress) as fill:
-            await self._prepare(window, copy, hooks)
-            return await self._run(window, body, hooks._replace(fill=fill), masks)
+        ngrams, segments = self._ngrams, window.segments
+        if ngrams and (segments[0].upcoming or not ngrams.is_few(rows)):
+            async with ngrams.filling(segments, *self._lookups[body], progress) as filled:
+                return await self._run(window, body, Hooks(progress, launched, filled.wait), masks, copy)
+        if ngrams and ngrams.needs_drive:  # otherwise they are found while the first layer runs
+            await ngrams.begin(texts_of(segments), self.on_card)
+        fill = partial(ngrams.fill, segments, *self._lookups[body], self.on_card) if ngrams else None
+        return await self._run(window, body, Hooks(progress, launched, fill), masks, copy)
 
     def skip(self) -> None:
         """Passes over a provisional step of the stages before."""
@@ -343,21 +346,6 @@ class Runner:
     def _ended_transfers(self) -> list[int]:
         return self._kv_offload.take_ended() if self._kv_offload else []
 
-    @asynccontextmanager
-    async def _reading_ngrams(
-        self, window: Window, body: Shape, rows: int, progress: Callable[[], None]
-    ) -> AsyncIterator[Callable[[], Awaitable[None]] | None]:
-        """Starts to read the window's n-gram rows, and gives what waits for them."""
-        if self._ngrams is None:
-            yield None
-        elif self._ngrams.is_few(rows) and not window.segments[0].upcoming:
-            if self._ngrams.needs_drive:  # otherwise they are found while the first layer runs
-                await self._ngrams.begin(texts_of(window.segments), self.on_card)
-            yield partial(self._ngrams.fill, window.segments, *self._lookups[body], self.on_card)
-        else:
-            async with self._ngrams.filling(window.segments, *self._lookups[body], progress) as filled:
-                yield filled.wait
-
     async def _prepare(self, window: Window, copy: StateCopy | None, hooks: Hooks) -> None:
         """Does what comes before a window's forward pass."""
         if copy and (shapes := self._settler.copying(copy)):
@@ -376,7 +364,10 @@ class Runner:
         else:  # where their threads would take cores from the kernels
             await offload.finish(hooks)
 
-    async def _run(self, window: Window, body: Shape, hooks: Hooks, masks: _Masks | None) -> Outcome:
+    async def _run(
+        self, window: Window, body: Shape, hooks: Hooks, masks: _Masks | None, copy: StateCopy | None
+    ) -> Outcome:
+        await self._prepare(window, copy, hooks)
         began, programs, guesses = time.monotonic(), self.plan.programs, Guesses()
         rows = self._exchange.write_rows(window.segments)
         if (images := window.segments[0].images) and programs.images:

@@ -156,7 +156,10 @@ class Programs:
 
     def shape_for(self, kind: str, rows: int) -> Shape:
         """Returns the smallest shape of a kind that takes so many rows."""
-        return next(shape for shape in self._smallest_first if shape.kind == kind and shape.rows >= rows)
+        for shape in self._smallest_first:
+            if shape.kind == kind and shape.rows >= rows:
+                return shape
+        raise ValueError(f"no {kind} takes {rows} rows")
 
     def body_for(self, rows: int, *, prompt: bool) -> Shape:
         """Returns a window's shape. A few tokens of a prompt, such as a reply's opening, take decode's."""
