@@ -24,6 +24,7 @@ _log = logging.getLogger(__name__)
 
 _MOST_LANES = 8  # threads; a row takes one about two microseconds
 _LANE_ROWS = 256  # that are worth waking a thread for
+_INLINE_ROWS = 768  # that the loop's own thread reads before others would have woken and answered
 _JUDGED_ROWS = 4096  # after which it is given up, if most were absent
 
 
@@ -83,24 +84,28 @@ class CachedTable:
         return rows, found
 
     async def _read(self, offsets: Offsets) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.bool_]]:
-        rows, loop = np.empty((len(offsets), self._row_bytes), np.uint8), asyncio.get_running_loop()
-        lanes = min(max(len(offsets) // _LANE_ROWS, 1), len(self._files))
+        rows = np.empty((len(offsets), self._row_bytes), np.uint8)
+        try:
+            if len(offsets) <= _INLINE_ROWS:
+                found = read_cached(self._contexts[0], self._files[0].fileno(), offsets, rows)
+            else:
+                found = await self._read_on_lanes(offsets, rows)
+        except OSError:
+            self.is_ready = False
+            return np.empty_like(rows), np.zeros(len(rows), bool)  # other lanes may still write to `rows`
+        self._note(len(found), len(found) - int(found.sum()))
+        return rows, found
+
+    async def _read_on_lanes(self, offsets: Offsets, rows: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
+        loop, lanes = asyncio.get_running_loop(), min(len(offsets) // _LANE_ROWS, len(self._files))
         shares = np.array_split(offsets, lanes), np.array_split(rows, lanes)
         reads = [
             loop.run_in_executor(self._lanes, read_cached, context, file.fileno(), wanted, into)
             for context, file, wanted, into in zip(self._contexts, self._files, *shares, strict=False)
         ]
-        try:
-            with move_on_after(self._deadline) as waiting:
-                parts = await asyncio.gather(*reads)
-        except OSError:
-            self.is_ready = False
-            return np.empty_like(rows), np.zeros(len(rows), bool)  # other lanes may still write to `rows`
-        if waiting.cancelled_caught:
-            raise ModelError(f"reading {self._path} took more than {self._deadline:g} s; check the disk")
-        found = np.concatenate(parts)
-        self._note(len(found), len(found) - int(found.sum()))
-        return rows, found
+        with move_on_after(self._deadline):
+            return np.concatenate(await asyncio.gather(*reads))
+        raise ModelError(f"reading {self._path} took more than {self._deadline:g} s; check the disk")
 
     def _fill(self, start: int, nbytes: int) -> None:
         try:
