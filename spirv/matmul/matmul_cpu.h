@@ -58,7 +58,8 @@ INLINE Real tile_times_row(global const uchar *tile, uint blocks, uint slices, g
     if (CARD_LAYOUT) ROLLED for (uint slice = 0; slice < slices; slice++) partials[slice] = 0;
     uint start = 0;
     ROLLED for (uint b = 0, slice = 0; b < blocks; b++, slice = next_slice(slice, slices)) {
-        Block block = block_of(tile, blocks, b, 0);
+        BlockIndices indices;
+        Block block = with_indices(block_of(tile, blocks, b, 0), indices);
         if (CARD_LAYOUT) sum = partials[slice];
         ROLLED for (uint first = 0; first < BLOCK_SUBBLOCKS; first += TOGETHER) {
             UNROLL for (uint i = 0; i < TOGETHER; i++, input += SUBBLOCK_INPUT) {
@@ -73,6 +74,12 @@ INLINE Real tile_times_row(global const uchar *tile, uint blocks, uint slices, g
         if (CARD_LAYOUT) partials[slice] = sum;
     }
     return CARD_LAYOUT ? total_of(partials, slices, 1) : sum;
+}
+
+INLINE void prepare_block(Operand *operands, Block block) {
+    BlockIndices indices;
+    block = with_indices(block, indices);
+    ROLLED for (uint subblock = 0; subblock < BLOCK_SUBBLOCKS; subblock++) prepare(operands + subblock, block, subblock);
 }
 
 typedef struct {
@@ -110,10 +117,8 @@ INLINE void tile_times_rows(Real *sums, global const uchar *tile, uint blocks, g
     ROLLED for (uint first = 0; first < blocks * BLOCK_SUBBLOCKS; first += STRETCH) {
         Operand operands[STRETCH];
         uint subblocks = SMALLER(blocks * BLOCK_SUBBLOCKS - first, STRETCH);
-        ROLLED for (uint subblock = 0; subblock < subblocks; subblock++) {
-            Block block = block_of(tile, blocks, (first + subblock) / BLOCK_SUBBLOCKS, 0);
-            prepare(operands + subblock, block, subblock % BLOCK_SUBBLOCKS);
-        }
+        ROLLED for (uint at = 0; at < subblocks; at += BLOCK_SUBBLOCKS)
+            prepare_block(operands + at, block_of(tile, blocks, (first + at) / BLOCK_SUBBLOCKS, 0));
         // The next stretch arrives while this one is multiplied.
         global const char *next = ahead_of(block_of(tile, blocks, first / BLOCK_SUBBLOCKS, 0));
         next += STRETCH * SUBBLOCK_BYTES - TILE * BLOCK_BYTES;
@@ -132,8 +137,7 @@ INLINE void tile_times_rows_in_slices(Real *sums, global const uchar *tile, uint
     ROLLED for (uint b = 0, slice = 0; b < blocks; b++, slice = next_slice(slice, slices)) {
         Operand operands[BLOCK_SUBBLOCKS];
         Block block = block_of(tile, blocks, b, 0);
-        ROLLED for (uint subblock = 0; subblock < BLOCK_SUBBLOCKS; subblock++)
-            prepare(operands + subblock, block, subblock);
+        prepare_block(operands, block);
         Prefetcher ahead = {ahead_of(block), ahead_of(block), divide_up(SUBBLOCK_BYTES, groups)};
         multiply_groups(partials + slice * JOB_ROWS, operands, BLOCK_SUBBLOCKS,
                         input + b * BLOCK_SUBBLOCKS * SUBBLOCK_INPUT, starts, count, &ahead);

@@ -8,6 +8,26 @@
 #define GROUP 4  // rows whose sums fit in AVX2's registers
 #define EACH_ROW(r, rows) EACH(r, GROUP, rows)
 
+#ifdef GRID_TYPE
+typedef StoredIndices BlockIndices[BLOCK_SUBBLOCKS];
+
+// The first of a grid type's two passes: see types/grid_cpu.h. `prepare` makes the second.
+INLINE Block with_indices(Block block, StoredIndices *indices) {
+    Block storing = block;
+    storing.stores_indices = true;
+    ROLLED for (uint subblock = 0; subblock < BLOCK_SUBBLOCKS; subblock++) {
+        storing.indices = indices + subblock;
+        decode(storing, subblock);
+    }
+    block.indices = indices;
+    return block;
+}
+#else
+typedef char BlockIndices[1];
+
+INLINE Block with_indices(Block block, BlockIndices indices) { return block; }
+#endif
+
 #ifdef FLOAT_WEIGHTS
 
 #define SUBBLOCK_INPUT SUBBLOCK  // words
@@ -51,6 +71,9 @@ typedef struct {
 #define PLANE(bytes, plane) (PLANES == 1 ? (bytes) : (bytes) >> 4 - 4 * (plane) & 0x0f0f0f0fu)
 
 INLINE void prepare(Operand *operand, Block block, uint subblock) {
+#ifdef GRID_TYPE
+    block.indices += subblock;
+#endif
     Codes c = decode(block, subblock);
     EACH_WORD(i) EACH(plane, 2, PLANES) {
 #if defined(LEVELS)

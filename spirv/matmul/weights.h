@@ -45,6 +45,10 @@ typedef struct {
     bool is_held;  // its words are in `held`: see `hold`
     const uint *held;
     Codebook codebook;
+#ifdef CPU
+    union StoredIndices *indices;  // of a sub-block of a grid type: see types/grid_cpu.h
+    bool stores_indices;
+#endif
 } Block;
 
 // The block's word `index`, counted without its lone field.

@@ -33,38 +33,56 @@ INLINE void join_places(Word *places) {
 }
 
 // Gather instructions are slower than plain loads on AMD's processors, and on Intel's that are patched against
-// Downfall. So indices go to memory, where each is one load, and entries come back that way. `volatile` keeps
-// the compiler from moving each between vectors and registers instead, which is slower.
-typedef union {
-    volatile Word words[2];
-    volatile uchar bytes[TILE][4];
-    volatile ushort shorts[2][TILE][2];
+// Downfall. So indices go to memory, and are read from there as scalars. `volatile` keeps the compiler from
+// extracting each from its vector instead, which is slower.
+//
+// A load that closely follows its store waits for it, so a block is decoded twice. The first pass only stores its
+// indices, and the second only loads them. The compiler drops from each pass what the other is for.
+typedef union StoredIndices {
+    volatile Word words[2][2];
+    volatile ushort byte_pairs[2][2 * TILE][2];  // [four][row][pair], for a grid of 256 entries
+    volatile uint short_pairs[2][TILE][2];       // for a larger one, with rows in the order of UNPACKED
 } StoredIndices;
 
-typedef union {
-    volatile Word word;
-    volatile uint rows[TILE];
-} StoredEntries;
+// What an unpacking instruction takes from two vectors of 64 bytes: half of every 16, in turns.
+#define TURNS_OF_4(at) at, at + 64, at + 1, at + 65, at + 2, at + 66, at + 3, at + 67
+#define TURNS_OF_8(at) TURNS_OF_4(at), TURNS_OF_4(at + 4)
+#define UNPACKED(at) TURNS_OF_8(at), TURNS_OF_8(at + 16), TURNS_OF_8(at + 32), TURNS_OF_8(at + 48)
 
-INLINE void store_indices(StoredIndices *indices, const Word *four) {
-    if (GRID_ENTRIES <= 256) {
-        indices->words[0] = four[0];
-    } else {
-        indices->words[0] = four[0] & 0x00ff00ffu | four[1] << 8 & 0xff00ff00u;
-        indices->words[1] = four[0] >> 8 & 0x00ff00ffu | four[1] & 0xff00ff00u;
+// Stores a sub-block's `count` places, 4 or 8.
+INLINE void store_indices(StoredIndices *indices, const Word *places, uint count) {
+    EACH(four, 2, count / 4) {
+        char64 low = as_bytes(places[4 * four]), high = as_bytes(places[4 * four + 1]);
+        if (GRID_ENTRIES <= 256) {
+            indices->words[four][0] = as_uint16(low);
+        } else {
+            indices->words[four][0] = as_uint16(__builtin_shufflevector(low, high, UNPACKED(0)));
+            indices->words[four][1] = as_uint16(__builtin_shufflevector(low, high, UNPACKED(8)));
+        }
     }
 }
 
-INLINE uint stored_index(const StoredIndices *indices, uint row, uint i) {
-    return GRID_ENTRIES <= 256 ? indices->bytes[row][i] : indices->shorts[i % 2][row][i / 2];
+typedef struct {
+    uint first, second;
+} IndexPair;
+
+// A row's indices 2 * pair and 2 * pair + 1. One load brings both, since loads and stores are the limit.
+INLINE IndexPair stored_pair(const StoredIndices *indices, uint row, uint pair) {
+    if (GRID_ENTRIES <= 256) {
+        uint both = indices->byte_pairs[pair / 2][row][pair % 2];
+        return (IndexPair){both & 0xff, both >> 8};
+    }
+    uint both = indices->short_pairs[pair / 2][row / 2 % 2 * 8 + row / 4 * 2 + row % 2][pair % 2];
+    return (IndexPair){both & 0xffff, both >> 16};
 }
 
 // Replaces places with their entries, four of them.
 INLINE void look_up(Block block, Word *places, uint count) {
-    StoredIndices indices;
-    StoredEntries found[4];
-    store_indices(&indices, places);
-    EACH_EIGHT(i) UNROLL for (uint row = 0; row < TILE; row++)
-        found[i].rows[row] = codebook_entries[stored_index(&indices, row, i)];
-    EACH_EIGHT(i) places[i] = found[i].word;
+    if (block.stores_indices) return store_indices(block.indices, places, 4);
+    TABLE volatile uint *entries = codebook_entries;  // or the compiler might make gathers after all
+    UNROLL for (uint row = 0; row < TILE; row++) UNROLL for (uint pair = 0; pair < 2; pair++) {
+        IndexPair indices = stored_pair(block.indices, row, pair);
+        places[2 * pair][row] = entries[indices.first];
+        places[2 * pair + 1][row] = entries[indices.second];
+    }
 }

@@ -62,23 +62,26 @@ INLINE void set_codes_by_planes(Codes *c, Word *places, Word signs) {
 static TABLE uint raised_entries[] = {CODEBOOK};
 
 // Replaces the first four places with pairs of entries, which then look as IQ2's do.
-INLINE void look_up_pairs(Word *places) {
-    StoredIndices indices[2];
-    StoredEntries found[4];
-    UNROLL for (uint h = 0; h < 2; h++) store_indices(indices + h, places + 4 * h);
-    EACH_EIGHT(i) UNROLL for (uint row = 0; row < TILE; row++) {
-        uint first = codebook_entries[stored_index(indices + i / 2, row, i % 2 * 2)];
-        found[i].rows[row] = first | raised_entries[stored_index(indices + i / 2, row, i % 2 * 2 + 1)];
+INLINE void look_up_pairs(Block block, Word *places) {
+    if (block.stores_indices) return store_indices(block.indices, places, 8);
+    union {  // a pair is joined in a scalar register, and reaches a vector soonest through memory
+        volatile Word word;
+        volatile uint rows[TILE];
+    } found[4];
+    EACH_EIGHT(pair) UNROLL for (uint row = 0; row < TILE; row++) {
+        IndexPair indices = stored_pair(block.indices, row, pair);
+        found[pair].rows[row] = codebook_entries[indices.first] | raised_entries[indices.second];
     }
-    EACH_EIGHT(i) places[i] = found[i].word;
+    EACH_EIGHT(pair) places[pair] = found[pair].word;
 }
 #endif
 
 // `places` are of the sub-block's entries, and `signs` has a bit for each of its weights.
 INLINE void set_codes(Codes *c, Block block, Word *places, Word signs) {
+    if (HAS_VBMI && block.stores_indices) return;  // its indices stay in registers, so it needs no first pass
     if (HAS_VBMI) return set_codes_by_planes(c, places, signs);
 #if GRID_WEIGHTS == 4
-    look_up_pairs(places);
+    look_up_pairs(block, places);
 #else
     look_up(block, places, 4);
 #endif

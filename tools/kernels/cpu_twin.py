@@ -105,9 +105,11 @@ def _entry(kernel: _KernelText) -> str:
         for index, kind in enumerate(kernel.types)
     )
     values = "".join(f"{kind} %value{index}, " for index, kind in enumerate(kernel.types))
+    # Where only spills need an aligned stack, LLVM does without, and they then straddle cache lines.
     return (
         f"define internal void @{kernel.name}.body({kernel.parameters}, ptr noalias %grid) alwaysinline "
         f"{kernel.attributes} {{\n{body}}}\n"
-        f"define void @{kernel.name}.entry(ptr %arguments, ptr %grid) {kernel.attributes} {{\n{loads}"
+        f"define void @{kernel.name}.entry(ptr %arguments, ptr %grid) alignstack(64) "
+        f"{kernel.attributes} {{\n{loads}"
         f"  call void @{kernel.name}.body({values}ptr %grid)\n  ret void\n}}"
     )
