@@ -69,6 +69,7 @@ async def test_every_mix_gives_the_bits_of_a_full_cache(case, device):
 @pytest.mark.parametrize("mirror", [0.25, 1])
 async def test_the_cpus_share_changes_no_bit(case, mirror, share):
     (path, prompt, _), (wanted, experts) = case, await whole(case, CARDS[-1])
-    async with local_runner(path, CARDS[-1], cpu_share=share, **mix(experts, 0.25, mirror)) as local:
+    options = {"resident_experts": True, "cpu_share": share, **mix(experts, 0.25, mirror)}
+    async with local_runner(path, CARDS[-1], **options) as local:
         assert await local.answer(prompt, len(wanted)) == wanted
     assert local.total("cpu") > 0

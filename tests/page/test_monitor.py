@@ -48,8 +48,9 @@ async def test_memory_in_use_stands_beside_the_plan(browse, expect, monkeypatch,
     workers = scripted_worker.install(monkeypatch, tmp_path)
     async with strata.Engine.open(tiny_gguf) as engine, browse(Service(engine=engine)) as page:
         await expect(page.locator("#memory")).to_contain_text("planned")
-        shown = float((await page.locator("#held b").inner_text()).removesuffix(" MiB"))
-        assert shown == pytest.approx((resident_bytes() + resident_bytes(workers.pids()[0])) / 2**20, rel=0.1)
+        amount, unit = (await page.locator("#held b").inner_text()).split()
+        shown = float(amount.replace(",", "")) * {"MiB": 2**20, "GiB": 2**30}[unit]
+        assert shown == pytest.approx(resident_bytes() + resident_bytes(workers.pids()[0]), rel=0.1)
 
 
 async def test_an_incident_is_in_view_and_in_plain_words(browse, expect, monkeypatch, tmp_path, tiny_gguf):
