@@ -222,7 +222,10 @@ async def test_sound_attention_and_delta_kernels_pass_with_room_to_spare(rig, kv
             attention_kernel(rig.target, 64, 2, 0, kv),
             attention_kernel(rig.target, 96, 3, 64, kv),
             rig.target.kernel("delta_fused", "advance", SIZE=128, KEY_RUN=0),
-            *(rig.target.kernel("delta_tiled", "scan", SIZE=128, HALVES=halves) for halves in (0, 1)),
+            *(
+                rig.target.kernel("delta_tiled", "scan", SIZE=128, KEY_RUN=0, HALVES=halves)
+                for halves in (0, 1)
+            ),
         ],
     )
 
