@@ -46,8 +46,8 @@ typedef struct {
     const uint *held;
     Codebook codebook;
 #ifdef CPU
-    union StoredIndices *indices;  // of a sub-block of a grid type: see types/grid_cpu.h
-    bool stores_indices;
+    union StoredIndices *indices;  // a grid type's, one for each sub-block. `decode` must be given its own
+    bool stores_indices;           // in the first of two passes: see types/grid_cpu.h
 #endif
 } Block;
 

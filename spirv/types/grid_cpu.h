@@ -40,7 +40,7 @@ INLINE void join_places(Word *places) {
 // indices, and the second only loads them. The compiler drops from each pass what the other is for.
 typedef union StoredIndices {
     volatile Word words[2][2];
-    volatile ushort byte_pairs[2][2 * TILE][2];  // [four][row][pair], for a grid of 256 entries
+    volatile ushort byte_pairs[2][2 * TILE][2];  // [four][row][pair], for a grid of 256 entries; half is unused
     volatile uint short_pairs[2][TILE][2];       // for a larger one, with rows in the order of UNPACKED
 } StoredIndices;
 
