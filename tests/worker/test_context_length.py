@@ -96,6 +96,18 @@ def test_the_full_model_on_a_12_gb_card_with_64_gb_needs_no_flag_and_no_disk(iq3
     assert plan.expert_slots > 2 * 48 * 10  # twice what a token uses
 
 
+def test_memory_that_a_fixed_expert_cache_leaves_goes_to_longer_chunks(tmp_path):
+    path = hollow(tmp_path, "Q2_0")
+    roomy = flash_next(path, 32, 64, expert_cache=6144)
+    assert (roomy.prefill, roomy.expert_slots, roomy.lent_slots, roomy.experts_on_disk) == (8192, 6144, 0, 0)
+
+    # Without that setting, the slots take all that the usual chunks leave, and keep it when they are fixed.
+    settings = {"auto_context": False, "kv": "int8", "prefill_borrow": False}
+    full = flash_next(path, 16, 64, 32_768, **settings)
+    fixed = flash_next(path, 16, 64, 32_768, expert_cache=full.expert_slots, **settings)
+    assert (full.prefill, fixed.prefill, fixed.expert_slots) == (2048, 2048, full.expert_slots)
+
+
 def test_a_small_card_gives_up_context_rather_than_all_its_slots(tmp_path):
     plan = flash_next(hollow(tmp_path, "Q2_0"), 8, 32)
     assert 4096 < plan.max_context < 131_072

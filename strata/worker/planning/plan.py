@@ -37,8 +37,9 @@ _AUTO_PREFILL = {"cpu": 512, "gpu": 2048}
 # The last resort on a card that the dense weights nearly fill. One area for streamed experts then does.
 FRUGAL_PREFILL = 256
 _ROOMY_PREFILL = 4096  # on a card that holds every expert beside it
-# Each chunk sends all absent experts again, so long ones pay where their buffers hold experts meanwhile.
-_LENDING_PREFILLS = (8192, 4096)
+# Each chunk sends all absent experts again, so long ones pay where their buffers cost the card no experts:
+# where they are lent as slots between prompts, or where the number of slots is fixed.
+_STREAMING_PREFILLS = (8192, 4096)
 _MORE_ON_DISK = 1.125  # times the experts on disk, which a longer chunk's buffers may cost
 # An A770 reads wrong bytes from an allocation of 4 GiB or more.
 _LARGEST_ALLOCATION = (4 << 30) - (8 << 10)
@@ -160,9 +161,10 @@ def make_plan(model: Architecture, launch: WorkerLaunch, target: Target, budget:
             with contextlib.suppress(OptionError):
                 return plan(FRUGAL_PREFILL)
         raise
-    if launch.choices.prefill or target.cpu or (usual.streams and not usual.lent_slots):
+    buffers_cost_slots = usual.streams and not usual.lent_slots and launch.choices.expert_cache is None
+    if launch.choices.prefill or target.cpu or buffers_cost_slots:
         return usual
-    for prefill in _LENDING_PREFILLS if usual.streams else [_ROOMY_PREFILL]:
+    for prefill in _STREAMING_PREFILLS if usual.streams else [_ROOMY_PREFILL]:
         with contextlib.suppress(OptionError):
             longer = plan(min(prefill, launch.choices.max_context))
             if _is_as_good(longer, usual) and _prompt_seconds(longer, target) <= _prompt_seconds(
