@@ -8,7 +8,7 @@ import pytest
 import strata
 from tests.support import commands
 from tests.support.engines import eventually
-from tests.support.faulty_engines import PROMPT, SMALL_CACHE, sample, sample_until_error
+from tests.support.faulty_engines import PREFILL, PROMPT, SMALL_CACHE, sample, sample_until_error
 
 pytestmark = pytest.mark.long
 
@@ -97,9 +97,11 @@ async def test_allocations_that_lie_side_by_side_give_the_same_bits(moe, monkeyp
 async def test_work_in_flight_keeps_its_buffers_when_its_client_leaves(moe):
     """The impersonated card would refuse to let them be reused, which would cost a restart."""
     expected = await moe.expected("sim:b70")
+    # Only whole chunks are shared with PROMPT, so its bits do not depend on how far this one gets.
+    abandoned = PROMPT[: 2 * PREFILL] + PROMPT[::-1]
     async with moe.open("", "sim:b70", adapt_every=1, **SMALL_CACHE) as engine:
         for events in (1, 4):  # in the prompt, and in decode
-            async with aclosing(engine.generate(PROMPT * 2, ignore_eos=True)) as stream:
+            async with aclosing(engine.generate(abandoned, ignore_eos=True)) as stream:
                 for _ in range(events):
                     await anext(stream)
                 await eventually(lambda: engine.status.seconds_without_progress > 0)
